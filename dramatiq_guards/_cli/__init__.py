@@ -1,0 +1,3 @@
+from .commands import cli
+
+__all__ = ["cli"]

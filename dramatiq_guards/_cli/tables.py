@@ -1,0 +1,86 @@
+"""What the command prints."""
+
+from rich import box
+from rich.console import Group, RenderableType
+from rich.table import Column, Table
+from rich.text import Text
+
+from .._explain import Explanation
+from .._keys import printable
+from .._limits import Rate
+from .._settings import Setting
+from .._status import KeyStatus, Quota
+from .._values import duration_text
+
+
+def _time(milliseconds: int | None) -> str:
+    if milliseconds is None:
+        return "-"
+    return duration_text(milliseconds if milliseconds < 1000 else round(milliseconds, -3))
+
+
+def _quota(quota: Quota) -> Text:
+    rate = Rate(quota.limit, quota.period)
+    of = f"{quota.burst:,}, {rate}" if quota.burst else rate
+    full = quota.used + 1 > (quota.burst or quota.limit)
+    return Text(f"{round(quota.used):,} of {of}", "yellow" if full else "")
+
+
+def _state(row: KeyStatus) -> Text:
+    parts = []
+    if row.paused:
+        parts.append(Text("paused" + (f" for {_time(row.paused_for)}" if row.paused_for else ""), "bold red"))
+    if row.circuit == "closed":
+        parts += [Text(f"{quota.used:g} of {quota.limit} exceptions") for quota in row.quotas] or [Text("closed")]
+    elif row.circuit:
+        parts.append(Text(f"open for {_time(row.open_for)}" if row.open_for else "probing", "bold red"))
+    elif row.holder_limit:
+        parts.append(Text(f"{row.holders} of {row.holder_limit} running"))
+    else:
+        parts += map(_quota, row.quotas)
+    return Text("\n").join(parts or [Text("-")])
+
+
+def status_table(rows: list[KeyStatus], *, more: bool, filtered: bool) -> RenderableType:
+    if not rows:
+        return Text("No active key matches." if filtered else "No key is active, and nothing is waiting.")
+    table = Table(
+        Column("Guard", no_wrap=True),
+        Column("Key", overflow="fold"),
+        Column("State"),
+        *(Column(name, justify="right", no_wrap=True) for name in ("Waiting", "Oldest", "Drains")),
+        box=box.SIMPLE_HEAD,
+        show_edge=False,
+        pad_edge=False,
+        collapse_padding=True,
+    )
+    for row in rows:
+        waiting = Text(f"{row.waiting:,}", "bold" if row.waiting else "dim")
+        table.add_row(row.guard, Text(row.key), _state(row), waiting, _time(row.oldest_wait), _time(row.time_to_drain))
+    return Group(table, Text("There are more keys: use --key, --limit or --json.", "dim")) if more else table
+
+
+def explanation_tables(explanation: Explanation) -> RenderableType:
+    table = Table(
+        Column("Option", overflow="fold"),
+        Column("Value", overflow="fold"),
+        Column("From", overflow="fold"),
+        box=box.SIMPLE_HEAD,
+        show_edge=False,
+        pad_edge=False,
+    )
+
+    def section(title: str, settings: dict[str, Setting]) -> None:
+        if settings:
+            table.add_row(Text(title, "bold"))
+        for name, setting in settings.items():
+            style = "dim" if setting.source == "default" else ""
+            table.add_row(Text("  " + name), Text(setting.value), Text(printable(setting.source)), style=style)
+
+    section("Settings", explanation.settings)
+    section("Limiters", explanation.limiters)
+    for name, options in explanation.actors.items():
+        section(f"Actor {printable(name)}", options)
+    warnings = [Text(f"Warning: {warning}", "yellow") for warning in explanation.warnings]
+    verdict = Text(f"\nThe configuration is valid: {len(explanation.actors)} guarded actor(s).", "green")
+    return Group(table, *warnings, verdict)

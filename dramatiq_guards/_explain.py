@@ -1,0 +1,86 @@
+"""The configuration in force, with where each value came from."""
+
+import re
+from typing import Any, NamedTuple
+
+from . import _values as values
+from ._gate import Gate
+from ._keys import printable
+from ._limits import Limit
+from ._schema import ATTEMPT_OPTIONS, OPTIONS
+from ._settings import Setting
+
+_DURATIONS = {
+    "lease",
+    "overlap_expire_after",
+    "exception_decay",
+    "exception_backoff",
+    "retry_until",
+    "rate_limit_release",
+    "overlap_release",
+}
+
+
+class Explanation(NamedTuple):
+    """Each value is text for people to read."""
+
+    settings: dict[str, Setting]
+    limiters: dict[str, Setting]
+    #: For each guarded actor, its options.
+    actors: dict[str, dict[str, Setting]]
+    warnings: list[str]
+
+
+def _written(name: str, value: Any) -> str:
+    if isinstance(value, tuple):
+        return ", ".join(_written(name, item) for item in value) or "unlimited"
+    if isinstance(value, Limit) and repr(value) == f"Limit({value.rate!r})":
+        return printable(value.rate)
+    if name in _DURATIONS and type(value) is int:
+        return values.duration_text(value)
+    if callable(value):
+        return str(getattr(value, "__name__", type(value).__name__))
+    return printable(re.sub(r"<function (?:\S+\.)?(\S+) at \w+>", r"\1", str(value)))
+
+
+def _shown(name: str, setting: Setting) -> Setting:
+    return Setting(_written(name, setting.value), setting.source)
+
+
+def explain(gate: Gate) -> Explanation:
+    settings, plans, placement = gate.settings, gate.plans(), gate.runtime.placement
+    store_source = settings.lookup("client" if settings["client"] else "url").source
+    shown = {
+        "store": Setting(placement.address, store_source),
+        "prefix": Setting(printable(placement.prefix), settings.lookup("prefix").source),
+        "waiting": Setting(placement.waiting, settings.lookup("waiting").source),
+    }
+    for name in ("lease", "on_store_error", "unknown_limiter", "enabled"):
+        shown[name] = _shown(name, settings.lookup(name))
+
+    limiters: dict[str, Setting] = {
+        name: _shown(name, Setting(value, "keyword")) for name, value in settings.limiters.items()
+    }
+    for name, variable in settings.limit_variables.items():
+        retunes = f" (retunes {limiters[name].value})" if name in limiters else ""
+        limiters[name] = Setting(printable(variable.value) + retunes, variable.source)
+
+    actors = {}
+    for plan in plans:
+        options = plan.options
+        on = {guard.option for guard in gate.guards if options.is_on(guard.option)}
+        if on or options.given:
+            actors[plan.actor.actor_name] = {
+                name: _shown(name, options.lookup(name))
+                for name, field in OPTIONS.items()
+                if options[name] is not None and (name in on or field.needs in on or name in ATTEMPT_OPTIONS)
+            }
+
+    used = {name for plan in plans for demand in plan.demands.values() for name in demand.limiter_names}
+    warnings = [
+        f"{variable.source} defines the limiter {name!r}, which no actor names."
+        f"{values.suggestion(name, settings.limiters)}"
+        for name, variable in settings.limit_variables.items()
+        if name not in used and name not in settings.limiters
+    ]
+    return Explanation(shown, limiters, actors, warnings)

@@ -1,0 +1,135 @@
+"""Where the guards meet Dramatiq's worker: around the actor's function, and at its retry.
+
+Dramatiq ignores most errors in a hook and runs the actor anyway. Around the function, any error
+keeps the actor from running, and every other middleware has already had its say.
+"""
+
+import logging
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, Protocol
+
+from dramatiq import Actor, Message, MessageProxy
+
+from .._retry_after import RetryAfter
+from .._schema import MESSAGE_OPTIONS
+from .attempts import max_retries, retries_of
+from .dispatcher import NOTE
+from .execution import execute, retry_later
+from .handover import hand_over
+from .holding import Holding
+from .job import Job, NextCopy
+from .plan import Plan
+from .runtime import Runtime
+
+_GUARD_OPTIONS = MESSAGE_OPTIONS | {NOTE}
+
+
+class PlanSource(Protocol):
+    @property
+    def runtime(self) -> Runtime: ...
+
+    def plan_for(self, actor: Actor[..., Any]) -> Plan: ...
+
+
+class Delivery:
+    """The message that a worker thread has in hand."""
+
+    entered = False
+    job: Job | None = None
+    holding: Holding | None = None
+    #: Whether ``Retries`` has chosen to retry the message, but not yet enqueued it.
+    retrying = False
+    retry_delay = 15_000
+
+    def __init__(self, message: MessageProxy, actor: Actor[..., Any], gate: PlanSource) -> None:
+        self.message, self.actor, self.gate = message, actor, gate
+
+    def run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.entered = True
+        plan = self.gate.plan_for(self.actor)
+        if plan.guarded or not _GUARD_OPTIONS.isdisjoint(self.message.options):
+            return execute(*self._take_up(plan), partial(function, *args, **kwargs))
+        try:
+            return function(*args, **kwargs)
+        except RetryAfter as retry:
+            retry_later(*self._take_up(plan), retry)
+
+    def is_retried_as(self, message: Message[Any]) -> bool:
+        return self.retrying and message.message_id == self.message.message_id
+
+    def close(self) -> None:
+        """Do what must be done before the broker's copy is acknowledged."""
+        job = self.job
+        if job and self.holding:
+            self.holding.finish()
+            if self.retrying:
+                # Dramatiq acknowledges a message even if its retry could not be enqueued.
+                retry, self.retrying = job.copy(costs_attempt=False), False
+                retry.options["attempts"] += 1
+                job.next_copy = NextCopy(retry, self.retry_delay, None)
+            hand_over(self.actor.broker, job)
+
+    def _take_up(self, plan: Plan) -> tuple[Job, Holding]:
+        options = self.actor.options
+        if type(options.get("retry_when")) is not SharedBudget and retries_of(self.actor):
+            options["retry_when"] = SharedBudget(self.actor)
+        self.job = Job(self.gate.runtime, plan, self.message)
+        self.holding = Holding(self.job)
+        return self.job, self.holding
+
+
+current: ContextVar[Delivery | None] = ContextVar("dramatiq_guards_delivery", default=None)
+
+
+class GuardedFunction:
+    """Stands in for an actor's function. Any call but the worker's own goes straight through."""
+
+    def __init__(self, actor: Actor[..., Any]) -> None:
+        self.__wrapped__, self._actor = actor.fn, actor
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        delivery = current.get()
+        if delivery is None or delivery.entered or delivery.actor is not self._actor:
+            return self.__wrapped__(*args, **kwargs)
+        return delivery.run(self.__wrapped__, args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+
+class SharedBudget:
+    """The actor's ``retry_when``, so that ``Retries`` counts releases without their lengthening its backoff."""
+
+    def __init__(self, actor: Actor[..., Any]) -> None:
+        self._actor = actor
+        self._original: Any = actor.options.get("retry_when", getattr(retries_of(actor), "retry_when", None))
+        if isinstance(self._original, SharedBudget):
+            self._original = self._original._original
+
+    def __call__(self, retries: int, exception: BaseException) -> bool:
+        delivery = current.get()
+        job = delivery.job if delivery else None
+        if delivery is None or job is None:
+            limit = max_retries(self._actor, delivery.message.options if delivery else {})
+            return bool(self._original(retries, exception)) if self._original else limit is None or retries < limit
+        if job.fatal:
+            return False
+        again = self._original(retries, exception) if self._original else not job.attempts.used_up()
+        if again and not job.attempts.past_deadline():
+            delivery.retrying = True
+        else:
+            job.give_up(exception)
+        return delivery.retrying
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    delivery = current.get()
+    if delivery is None or delivery.job is None or not delivery.job.quiet:
+        return True
+    return not (isinstance(record.args, tuple) and record.args and record.args[0] is delivery.message)
+
+
+# The worker would warn of every release as a skipped message, and print its arguments.
+logging.getLogger("dramatiq.worker.WorkerThread").addFilter(_is_news)

@@ -1,0 +1,126 @@
+"""The middleware that does the guards' work. The first guard to meet a broker adds it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+from dramatiq import Actor, Broker, Message, MessageProxy, Middleware, Worker
+
+from .._errors import ConfigurationError
+from .._keys import KeyPattern
+from .._options import encodable
+from .._schema import MESSAGE_OPTIONS
+from .._settings import Settings
+from .delivery import Delivery, GuardedFunction, current
+from .dispatcher import NOTE
+from .placement import check_store
+from .plan import AnyGuard, Plan
+from .runtime import Runtime
+
+
+class Gate(Middleware):
+    def __init__(self, broker: Broker) -> None:
+        self.broker = broker
+        self.guards: Sequence[AnyGuard] = ()
+
+    def configure(self, guards: Sequence[AnyGuard]) -> None:
+        if len({guard.option for guard in guards}) < len(guards):
+            raise ConfigurationError("The broker has the same guard twice. Add each once, or only call install().")
+        self.settings = Settings([guard.keywords for guard in guards], guards[-1].environment)
+        self.guards = guards
+        self._plans: dict[str, Plan] = {}
+
+    def override(self, **values: Any) -> None:
+        """For tests: settings that beat all others. With none, the real ones apply again."""
+        self.settings.overrides = values
+        self._plans = {}
+
+    def forget_runtime(self) -> None:
+        """For tests: the next worker gets a new connection to the store, or a new in-process store."""
+        vars(self).pop("runtime", None)
+
+    @cached_property
+    def runtime(self) -> Runtime:
+        return Runtime(self.broker, self.settings, self._stamps)
+
+    def plan_for(self, actor: Actor[..., Any]) -> Plan:
+        plan = self._plans.get(actor.actor_name)
+        if plan is None or plan.actor is not actor:
+            plan = self._plans[actor.actor_name] = Plan(actor, self.guards, self.settings)
+        return plan
+
+    def plans(self) -> list[Plan]:
+        return [self.plan_for(actor) for actor in list(self.broker.actors.values())]
+
+    def key_patterns(self, kinds: Sequence[str]) -> set[tuple[str, KeyPattern]]:
+        demands = [demand for plan in self.plans() for demand in plan.demands.values() if demand.kind in kinds]
+        return {(demand.kind, pattern) for demand in demands for pattern in demand.key_patterns}
+
+    def _stamps(self) -> dict[str, str]:
+        return {plan.actor.actor_name: plan.stamp for plan in self.plans()}
+
+    def before_declare_actor(self, broker: Broker, actor: Actor[..., Any]) -> None:
+        with _stopping_the_program():
+            if self.plan_for(actor).guarded:
+                check_store(broker, self.settings)
+
+    def before_worker_boot(self, broker: Broker, worker: Worker) -> None:
+        with _stopping_the_program():
+            self.plans()
+            self.runtime.add_worker(worker)
+
+    def before_worker_shutdown(self, broker: Broker, worker: Worker) -> None:
+        self.runtime.wind_down(worker)
+
+    def after_worker_shutdown(self, broker: Broker, worker: Worker) -> None:
+        self.runtime.remove_worker(worker)
+
+    def before_enqueue(self, broker: Broker, message: Message[Any], delay: int) -> None:
+        options = message.options
+        for name in MESSAGE_OPTIONS.intersection(options):
+            options[name] = encodable(options[name])
+        delivery = current.get()
+        if delivery and delivery.is_retried_as(message):
+            options["attempts"], delivery.retry_delay = options["attempts"] + 1, delay
+
+    def after_enqueue(self, broker: Broker, message: Message[Any], delay: int) -> None:
+        delivery = current.get()
+        if delivery and delivery.is_retried_as(message):
+            delivery.retrying = False
+
+    def before_process_message(self, broker: Broker, message: MessageProxy) -> None:
+        actor = broker.get_actor(message.actor_name)
+        if type(actor.fn) is not GuardedFunction:
+            actor.fn = GuardedFunction(actor)
+        current.set(Delivery(message, actor, self))
+
+    def before_ack(self, broker: Broker, message: MessageProxy) -> None:
+        # No time limit or shutdown interrupts this hook.
+        delivery = current.get()
+        if delivery and delivery.job and delivery.message is message:
+            delivery.close()
+        elif NOTE in (options := message.options) and "id" in options[NOTE] and "eta" not in options:
+            # It was skipped or its actor is gone, so its turn can pass on at once.
+            self.runtime.keeper.insist("dispatch.leave", id=options[NOTE].pop("id"))
+        current.set(None)
+
+    before_nack = before_ack
+
+
+def find_gate(broker: Broker) -> Gate | None:
+    for middleware in reversed(broker.middleware):
+        if type(middleware) is Gate:
+            return middleware
+    return None
+
+
+@contextmanager
+def _stopping_the_program() -> Iterator[None]:
+    """Dramatiq would log any other error and carry on without the guards."""
+    try:
+        yield
+    except ConfigurationError:
+        raise
+    except Exception as error:
+        raise ConfigurationError(f"The guards could not be set up: {error!r}") from error

@@ -1,0 +1,65 @@
+"""What the three guards have in common."""
+
+from typing import Any
+
+from dramatiq import Actor, Broker, Message, Middleware, Worker
+
+from .. import _values as values
+from .._errors import ConfigurationError
+from .._events import logger
+from .._options import Options
+from .._schema import ATTEMPT_OPTIONS, OPTIONS
+from .._settings import LIMIT_PREFIX, VARIABLES, Environment, read_keywords
+from .gate import Gate, find_gate
+from .plan import Demand
+
+# Every guard reads the environment, but one warning a variable is enough.
+_warned_by: dict[str, type] = {}
+
+
+class Guard(Middleware):
+    #: The actor option that turns this guard on.
+    option: str
+
+    def __init__(self, **settings: Any) -> None:
+        self.keywords = read_keywords(settings, type(self).__name__)
+        self.environment = Environment()
+        for variable in self.environment.unknown:
+            if _warned_by.setdefault(variable, type(self)) is type(self):
+                nearest = values.suggestion(variable.upper(), [*VARIABLES, LIMIT_PREFIX + "<NAME>"])
+                logger.warning("The variable %r is unknown and has no effect.%s", variable, nearest)
+
+    def demand(self, options: Options) -> Demand:
+        raise NotImplementedError
+
+    @property
+    def actor_options(self) -> set[str]:
+        return {self.option, *ATTEMPT_OPTIONS, *(name for name in OPTIONS if OPTIONS[name].needs == self.option)}
+
+    # A middleware first meets its broker in one of these hooks. The gate goes to the end of the
+    # list that the broker is walking, so it gets the same hook next.
+
+    def before_declare_actor(self, broker: Broker, actor: Actor[..., Any]) -> None:
+        self.attach(broker)
+
+    def before_enqueue(self, broker: Broker, message: Message[Any], delay: int) -> None:
+        self.attach(broker)
+
+    def before_worker_boot(self, broker: Broker, worker: Worker) -> None:
+        self.attach(broker)
+
+    def attach(self, broker: Broker) -> Gate:
+        gate = find_gate(broker)
+        if gate is None or self not in gate.guards:
+            gate = gate or Gate(broker)
+            gate.configure([guard for guard in broker.middleware if isinstance(guard, Guard)])
+            if gate not in broker.middleware:
+                broker.add_middleware(gate)
+        return gate
+
+
+def gate_of(broker: Broker) -> Gate:
+    gates = [guard.attach(broker) for guard in list(broker.middleware) if isinstance(guard, Guard)]
+    if not gates:
+        raise ConfigurationError("This broker has no guards. Add them with dramatiq_guards.install(broker).")
+    return gates[0]

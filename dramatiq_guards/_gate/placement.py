@@ -1,0 +1,38 @@
+"""Which store a broker's guards use, and where its messages wait."""
+
+from typing import Any
+
+from dramatiq import Broker
+from dramatiq.brokers.redis import RedisBroker
+from dramatiq.brokers.stub import StubBroker
+
+from .._errors import ConfigurationError
+from .._settings import Settings
+from .._store import Store, address_of, client_for
+
+#: How early a message is called back, to hide the time that the broker takes to deliver it.
+LEAD = 80
+
+
+def check_store(broker: Broker, settings: Settings) -> None:
+    if not (settings["url"] or settings["client"] or isinstance(broker, RedisBroker | StubBroker)):
+        raise ConfigurationError(
+            f"The guards need a Redis for their state, and a {type(broker).__name__} has none. "
+            "Set DRAMATIQ_GUARDS_REDIS_URL, or give a guard url='redis://...'."
+        )
+
+
+class Placement:
+    def __init__(self, broker: Broker, settings: Settings) -> None:
+        check_store(broker, settings)
+        own: Any = broker.client if isinstance(broker, RedisBroker) else None
+        url = None if settings["client"] else settings["url"] or (None if own else "memory://")
+        client = settings["client"] or (client_for(url) if url else own)
+        in_process = bool(url and url.startswith("memory://"))
+        self.address = "in-process" if in_process else address_of(client)
+        self.shares_redis = own is not None and address_of(own) == self.address
+        # A line holds the only copy, so by default it must be as durable as the queue.
+        self.waiting: str = settings["waiting"] or ("store" if self.shares_redis else "broker")
+        namespace = str(getattr(broker, "namespace", "dramatiq")).replace("{", "(").replace("}", ")")
+        self.prefix: str = settings["prefix"] or f"{namespace}-guards"
+        self.store = Store(client, prefix=self.prefix, lease=settings["lease"], lead=0 if in_process else LEAD)

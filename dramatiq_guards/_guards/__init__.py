@@ -1,0 +1,17 @@
+"""The three middleware classes. They turn options and a message into claims, with no I/O."""
+
+from typing import Any
+
+from dramatiq import Broker
+
+from .rate_limited import RateLimited
+from .throttles_exceptions import ThrottlesExceptions
+from .without_overlapping import WithoutOverlapping
+
+__all__ = ["RateLimited", "ThrottlesExceptions", "WithoutOverlapping", "install"]
+
+
+def install(broker: Broker, **settings: Any) -> None:
+    """Add all three guards to a broker. It takes the keywords that they take."""
+    for guard in (RateLimited(**settings), WithoutOverlapping(), ThrottlesExceptions()):
+        broker.add_middleware(guard)

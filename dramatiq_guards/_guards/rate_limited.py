@@ -1,0 +1,153 @@
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from dramatiq import MessageProxy
+
+from .. import _values as values
+from .._errors import ConfigurationError
+from .._gate import Demand, Guard
+from .._keys import KeyPattern, actor_scope, literal, scoped_key
+from .._limiters import retuned
+from .._limits import Limit, LimiterName, Limits, RateLimit, cost, limits
+from .._options import Options
+from .._parameters import Reader
+from .._store import Claim, Rule, rate_claim
+
+Claims = Reader[list[Claim]]
+
+
+class RateLimited(Guard):
+    """Keeps the starts of actors with a ``rate_limit`` within their quota.
+
+    Parameters:
+      limiters: Limits by name, each shared by all the actors that name it.
+    """
+
+    option = "rate_limit"
+
+    def __init__(self, *, limiters: Mapping[str, RateLimit] | None = None, **settings: Any) -> None:
+        super().__init__(limiters=limiters, **settings)
+
+    def demand(self, options: Options) -> Demand:
+        return RateDemand(options)
+
+
+class RateDemand(Demand):
+    kind = "rate"
+    _running = False
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options, "rate_limit_release")
+        self._parameters, self._settings = options.parameters, options.settings
+        self._limiters: dict[LimiterName, Claims] = {}
+        scope = actor_scope(options.actor.actor_name)
+        self._where = f"the rate_limit of actor {options.actor.actor_name!r}"
+        self._claims = options.compiled("rate_limit", lambda value: self._compile(value, scope, ()))
+        self._running = True
+
+    def claims(self, message: MessageProxy) -> list[Claim]:
+        return self._claims(message)
+
+    def _compile(self, value: Limits | Callable[..., Any], scope: str, path: tuple[str, ...]) -> Claims:
+        """``path`` is the limiters that led here, of which the last owns these limits."""
+        if callable(value):
+            self.key_patterns |= {KeyPattern(scope), KeyPattern.of(value, scope)}
+            return self._chosen_at_run_time(self._parameters.bind(value), scope, path)
+        own = tuple(item for item in value if isinstance(item, Limit))
+        names = [item for item in value if isinstance(item, LimiterName)]
+        if path and value and (variable := self._settings.limit_variables.get(LimiterName(path[-1]))):
+            own = retuned(own, *variable)
+        by_key: dict[Any, list[Limit]] = {}
+        for limit in own:
+            by_key.setdefault(limit.by, []).append(limit)
+        parts = [self._limiter(name, path) for name in dict.fromkeys(names)]
+        keyed = [by for by in by_key if by is not None]
+        for by, group in by_key.items():
+            # Two keys may give the same text, as a user's id and a team's do, and are not one quota.
+            suffix = f"~{keyed.index(by) + 1}" if by in keyed[1:] else ""
+            parts.append(self._one_key(group, scope + suffix))
+        if len(parts) == 1:
+            return parts[0]
+        return lambda message: list({claim.key: claim for part in parts for claim in part(message)}.values())
+
+    def _limiter(self, name: LimiterName, path: tuple[str, ...]) -> Claims:
+        if name in path:
+            raise ValueError(f"limiter {name!r} names itself. Give it a rate.")
+        if name not in self._limiters:
+            settings = self._settings
+            value = settings.limiters.get(name)
+            if not value and name in settings.limit_variables:
+                value = limits(settings.limit_variables[name].value)
+            if value is None and settings["unknown_limiter"] == "error":
+                raise ValueError(
+                    f"no limiter has the name {name!r}."
+                    f"{values.suggestion(name, [*settings.limiters, *settings.limit_variables])} Add it to "
+                    f"RateLimited(limiters=...) or set DRAMATIQ_GUARDS_LIMIT_{name.upper()}."
+                )
+            if value is None:
+                return lambda message: []
+            self._limiters[name] = self._compile(value, name, (*path, name))
+            self.limiter_names.add(name)
+        return self._limiters[name]
+
+    def _chosen_at_run_time(self, choose: Reader[Any], scope: str, path: tuple[str, ...]) -> Claims:
+        where = f"What {self._where} returned"
+
+        def claims(message: MessageProxy) -> list[Claim]:
+            def compile(value: Any) -> Claims:
+                return self._compile(tuple(_as_meant(limits(value), message)), scope, path)
+
+            return values.explained(compile, choose(message), where)(message)
+
+        return claims
+
+    def _one_key(self, group: list[Limit], scope: str) -> Claims:
+        """The limits that share a ``by`` are one claim, with one line and a counter each."""
+        rules: list[Rule] = []
+        costs: list[Reader[float] | None] = []
+        for limit in group:
+            estimate = self._parameters.bind(limit.cost) if callable(limit.cost) else None
+            for starts, period in limit.rates:
+                # A counter's name leaves the count out, so that retuning a limit keeps its history.
+                kind = "bucket" if limit.burst else str(period)
+                rule_id = f"{kind}.{sum(rule.id.startswith(kind + '.') for rule in rules)}"
+                fixed = 1 if callable(limit.cost) else limit.cost
+                rules.append(Rule(rule_id, starts, period, limit.burst, fixed, limit.cost != 1))
+                costs.append(estimate)
+        by, waits = group[0].by, self.may_wait
+        if not self._running:
+            self.key_patterns.add(KeyPattern(scope) if by is None else KeyPattern.of(by, scope))
+        if by is None and not any(costs):
+            constant = [rate_claim(scope, rules, waits=waits, has_by=False)]
+            return lambda message: constant
+        key = None if by is None else self._parameters.key(by)
+
+        def claims(message: MessageProxy) -> list[Claim]:
+            priced = [
+                rule._replace(cost=self._cost(estimate(message))) if estimate else rule
+                for rule, estimate in zip(rules, costs, strict=True)
+            ]
+            value = key(message) if key else None
+            if key and value is None:
+                # Messages with no key share a quota, apart from any limit that has no `by`.
+                return [rate_claim(f"{scope}~none", priced, waits=waits, has_by=True)]
+            return [rate_claim(scoped_key(scope, value), priced, waits=waits, has_by=bool(key))]
+
+        return claims
+
+    def _cost(self, value: Any) -> float:
+        try:
+            return cost(value)
+        except ValueError as error:
+            # The value may be one of the message's arguments, which are never shown.
+            shown = repr(value) if values.is_number(value) else f"a {type(value).__name__}"
+            raise ConfigurationError(f"A cost in {self._where} is {shown}: {error}") from None
+
+
+def _as_meant(chosen: Limits, message: MessageProxy) -> Iterable[Limit | LimiterName]:
+    """``Limit(by=customer)`` in a callable passes an argument, whose braces are not a template's."""
+    for item in chosen:
+        has_braces = isinstance(item, Limit) and isinstance(item.by, str) and ("{" in item.by or "}" in item.by)
+        if isinstance(item, Limit) and has_braces and item.by in (*message.args, *message.kwargs.values()):
+            item = Limit(item.rate, by=literal(item.by), cost=item.cost, burst=item.burst)
+        yield item

@@ -1,0 +1,94 @@
+"""Keys: as users give them, and as the store, logs and operators see them."""
+
+import hashlib
+import string
+from collections.abc import Callable
+from enum import Enum
+from typing import Any, NamedTuple
+from uuid import UUID
+
+LONGEST_PLAIN_KEY = 120
+
+
+class KeyWord(Enum):
+    PER_MESSAGE = "PER_MESSAGE"
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+#: As ``exception_key``: one circuit for each message.
+PER_MESSAGE = KeyWord.PER_MESSAGE
+
+Key = str | int | UUID | Callable[..., Any]
+
+
+def literal(value: object) -> str:
+    """The template that gives exactly this value."""
+    return str(value).replace("{", "{{").replace("}", "}}")
+
+
+def key_option(value: Any) -> str | Callable[..., Any]:
+    if callable(value):
+        return value  # type: ignore[no-any-return]
+    if isinstance(value, bool) or not isinstance(value, str | int | UUID):
+        raise ValueError("use a template such as '{order_id}', or a callable.")
+    return str(value)
+
+
+def fields_of(template: str) -> list[str]:
+    """The replacement fields of a template, nested ones included."""
+    try:
+        parts = [(field, spec) for _, field, spec, _ in string.Formatter().parse(template) if field is not None]
+    except ValueError as error:
+        raise ValueError(f"it is not a template ({error}). Write a literal brace twice.") from None
+    return [name for field, spec in parts for name in (field, *fields_of(spec or ""))]
+
+
+def printable(text: str) -> str:
+    """Text that is short and safe to print, and differs wherever the original does."""
+    safe = text
+    if "\\" in text or not text.isprintable():
+        safe = "".join(
+            char if char.isprintable() and char != "\\" else char.encode("unicode_escape").decode()
+            for char in text[: LONGEST_PLAIN_KEY + 1]
+        )
+    if len(safe) <= LONGEST_PLAIN_KEY:
+        return safe
+    digest = hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=16).hexdigest()
+    return f"{safe[:80].rstrip(chr(92))}\\#{digest}"
+
+
+def actor_scope(actor_name: str) -> str:
+    return "@" + printable(actor_name).replace(":", "\\:").replace("~", "\\~")
+
+
+def scoped_key(scope: str, value: str | None) -> str:
+    return scope if value is None else f"{scope}:{printable(value)}"
+
+
+def shared_key(value: str) -> str:
+    key = printable(value)
+    return "\\" + key if key.startswith("@") else key
+
+
+class KeyPattern(NamedTuple):
+    """A key, or with ``open_ended``, all the keys that start with it."""
+
+    start: str
+    open_ended: bool = False
+
+    @classmethod
+    def of(cls, key: str | Callable[..., Any], scope: str | None) -> "KeyPattern":
+        """The keys that a template or callable gives, in a scope or shared."""
+        start, open_ended = "", callable(key)
+        for text, field, _, _ in string.Formatter().parse("" if callable(key) else key):
+            start += "" if open_ended else text
+            open_ended = open_ended or field is not None
+        return cls(shared_key(start) if scope is None else scoped_key(scope, start), open_ended)
+
+    def matches(self, key: str) -> bool:
+        return key.startswith(self.start) if self.open_ended else key == self.start
+
+    def __str__(self) -> str:
+        return self.start + "<...>" * self.open_ended

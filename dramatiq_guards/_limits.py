@@ -1,0 +1,153 @@
+"""Rates, and the limits made of them."""
+
+import re
+from collections.abc import Callable, Sequence
+from decimal import Decimal
+from fractions import Fraction
+from functools import lru_cache
+from numbers import Real
+from typing import Any, NamedTuple
+
+from . import _values as values
+from ._keys import Key, key_option
+
+LARGEST_COUNT = 10**12
+MOST_RATES = 32
+
+_RATE = re.compile(
+    r"(?P<count>\d{1,3}(?:[,_ ]\d{3})+|\d*\.\d+|\d+) ?(?P<scale>k\b)?(?: ?[a-z]{2,}(?: [a-z]+)?)??"
+    r"(?: ?/ ?| (?:per|every|each|in|an?) )(?P<period>.+)"
+)
+_SEPARATOR = re.compile(r"[;\n]|(?<!\d),")
+_SHORTHAND = re.compile(r" ?[rqt]p([smhd])$")
+
+
+class Rate(NamedTuple):
+    starts: int
+    period: int
+
+    def __str__(self) -> str:
+        return f"{self.starts:,}/{re.sub(r'^1(?=[a-z]+$)', '', values.duration_text(self.period))}"
+
+
+def _rate(text: str) -> Rate:
+    match = _RATE.fullmatch(_SHORTHAND.sub(r"/\1", text))
+    if not match or re.search(r"\d ?(million|thousand|billion|hundred|[kmg]i?b|mio)", text):
+        raise ValueError("write a rate such as '100/min', '5/2s' or '10 per second'.")
+    if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", match["count"]):
+        raise ValueError("that dot could be a decimal point or mark thousands. Leave it out.")
+    count = Fraction(re.sub("[,_ ]", "", match["count"])) * (1000 if match["scale"] else 1)
+    period = values.duration(match["period"] if match["period"][0] in "0123456789.-" else "1" + match["period"])
+    if 0 < count < 1:
+        return Rate(1, values.duration(float(period / count)))
+    if count.denominator > 1:
+        whole = Rate(count.numerator, period * count.denominator)
+        raise ValueError(f"a count is a whole number. Write '{whole}' if that is what you mean.")
+    if not 1 <= count <= LARGEST_COUNT:
+        raise ValueError(f"use a count from 1 to {LARGEST_COUNT:,}.")
+    return Rate(int(count), period)
+
+
+@lru_cache(maxsize=1024)
+def _rates(text: str) -> tuple[Rate, ...]:
+    values.clean(text)
+    parts = [values.clean(part) for part in _SEPARATOR.split(text) if part.strip()]
+    return tuple(map(_rate, parts or [""]))
+
+
+def rates(value: Any) -> tuple[Rate, ...]:
+    if not isinstance(value, str):
+        raise ValueError("write a rate with its period, such as '100/min'.")
+    return _rates(value)
+
+
+def cost(value: Any) -> float:
+    """A cost found at run time, where nothing at all is a fair answer."""
+    if isinstance(value, bool) or not isinstance(value, Real | Decimal) or not 0 <= float(value) <= 1e15:
+        raise ValueError("use a number that is not negative.")
+    return float(value)
+
+
+def _cost_option(value: Any) -> float | Callable[..., float]:
+    if callable(value):
+        return value  # type: ignore[no-any-return]
+    if not values.is_number(value) or not value > 0:
+        raise ValueError("use a number above zero, or a callable.")
+    return cost(value)
+
+
+class Limit:
+    """A quota for ``rate_limit``.
+
+    Parameters:
+      rate: Such as ``"100/min"``, or several, as in ``"1/s; 30/min"``.
+      by: A key. Each of its values has a quota of its own.
+      cost: What one message spends: a number, or a callable over the actor's parameters.
+      burst: Makes the limit a leaky bucket of this size, in place of a rolling window.
+    """
+
+    def __init__(
+        self,
+        rate: str,
+        *,
+        by: Key | None = None,
+        cost: float | Callable[..., float] = 1,
+        burst: int | None = None,
+    ) -> None:
+        self.rate = rate
+        self.rates = values.explained(rates, rate, "A Limit's rate")
+        self.by = None if by is None else values.explained(key_option, by, "A Limit's by")
+        self.cost = values.explained(_cost_option, cost, "A Limit's cost")
+        self.burst = None if burst is None else values.explained(self._burst, burst, "A Limit's burst")
+
+    def _burst(self, value: Any) -> int:
+        if len(self.rates) > 1:
+            raise ValueError("a burst belongs to one rate. Give each rate a Limit of its own.")
+        return values.whole_number(value, LARGEST_COUNT)
+
+    def __repr__(self) -> str:
+        details = (("by", self.by, None), ("cost", self.cost, 1), ("burst", self.burst, None))
+        given = "".join(f", {name}={value!r}" for name, value, default in details if value != default)
+        return f"Limit({self.rate!r}{given})"
+
+
+#: What ``rate_limit`` accepts. Text is a rate or a limiter's name.
+RateLimit = str | Limit | Sequence[str | Limit] | Callable[..., Any] | None
+
+
+class LimiterName(str):
+    """A limiter's name, in the one spelling that code and variables share."""
+
+    @classmethod
+    def of(cls, text: str) -> "LimiterName":
+        return cls(re.sub(r"\W", "_", values.clean(text)))
+
+
+Limits = tuple[Limit | LimiterName, ...]
+
+
+def limits(value: Any) -> Limits:
+    if value is None or value is False:
+        return ()
+    items = value if isinstance(value, list | tuple) else [value]
+    if len(items) > MOST_RATES:
+        raise ValueError(f"use at most {MOST_RATES} limits.")
+    return tuple(map(_limit, items))
+
+
+def _limit(value: Any) -> Limit | LimiterName:
+    if isinstance(value, Limit):
+        return value
+    if not isinstance(value, str):
+        raise ValueError("use a rate such as '100/min', a Limit, a list of them, a limiter's name or a callable.")
+    # Anything that might be a rate is read as one, so that a typo in it is never taken for a name.
+    if re.fullmatch(r"\d*[^\W\d][\w.:-]*|[^\W\d][\w .:-]*", values.clean(value)) and not re.match(
+        r"\d+[rqt]p[smhd]$", values.clean(value)
+    ):
+        return LimiterName.of(value)
+    rates(value)
+    return Limit(value)
+
+
+def limits_option(value: Any) -> Limits | Callable[..., Any]:
+    return value if callable(value) else limits(value)

@@ -1,0 +1,114 @@
+"""One actor's options: the message's over the actor's over the broker's settings."""
+
+from collections.abc import Callable, Mapping
+from datetime import datetime, timedelta
+from typing import Any, TypeVar
+from uuid import UUID
+
+from dramatiq import Actor
+
+from . import _values as values
+from ._errors import ConfigurationError
+from ._keys import PER_MESSAGE, literal
+from ._limits import Limit
+from ._parameters import Parameters, Reader
+from ._schema import MESSAGE_OPTIONS, OPTIONS
+from ._settings import Setting, Settings
+
+T = TypeVar("T")
+
+
+class Options:
+    def __init__(
+        self, actor: Actor[..., Any], parameters: Parameters, settings: Settings, message: Mapping[str, Any]
+    ) -> None:
+        self.actor, self.parameters, self.settings = actor, parameters, settings
+        self.given: dict[str, Setting] = {}
+        for name in OPTIONS.keys() & actor.options.keys():
+            self._give(name, actor.options[name], "actor")
+        for name in MESSAGE_OPTIONS & message.keys():
+            where = f"The option {name} of a message for actor {actor.actor_name!r}"
+            self._give(name, values.explained(_from_message[name], message[name], where), "message")
+        for name in self.given:
+            # An option that is present but off, as from a setting, excuses its details.
+            if (main := OPTIONS[name].needs) and main not in actor.options and not self.is_on(main):
+                raise ConfigurationError(
+                    f"Actor {actor.actor_name!r} has {name}={values.shown(self[name])}, which does "
+                    f"nothing without {main}. Add {main}, or remove {name}."
+                )
+
+    def _give(self, name: str, value: Any, source: str) -> None:
+        if value is not None:
+            self.given[name] = Setting(values.explained(OPTIONS[name].parse, value, self.where(name)), source)
+
+    def where(self, name: str) -> str:
+        return f"The option {name} of actor {self.actor.actor_name!r}"
+
+    def lookup(self, name: str) -> Setting:
+        given = self.given.get(name)
+        if name == "exception_threshold":
+            # The setting says what True means. It gives no actor a circuit that did not ask for one.
+            if given and given.value is True:
+                default = self.settings.lookup(name)
+                return Setting(OPTIONS[name].default, "default") if default.value is True else default
+            return given or Setting(None, "default")
+        return given or self.settings.lookup(name)
+
+    def __getitem__(self, name: str) -> Any:
+        return self.lookup(name).value
+
+    def is_on(self, name: str) -> bool:
+        return bool(self[name])
+
+    def compiled(self, name: str, compile: Callable[[Any], T]) -> T:
+        """Check an option against the actor's parameters."""
+        return values.explained(compile, self[name], self.where(name))
+
+    def reader(self, name: str, parse: Callable[[Any], T]) -> Reader[T]:
+        """An option's value for a message. A callable's answer is checked each time."""
+        value = self[name]
+        if not callable(value):
+            return lambda message: value
+        call = self.compiled(name, self.parameters.bind)
+        where = f"What the {name} of actor {self.actor.actor_name!r} returned"
+        return lambda message: values.explained(parse, call(message), where)
+
+
+def encodable(value: Any) -> Any:
+    """A message's option, in a form that JSON can carry."""
+    if isinstance(value, timedelta):
+        return value / timedelta(milliseconds=1)
+    if isinstance(value, datetime):
+        return value.isoformat()
+    if isinstance(value, Limit):
+        return {"rate": value.rate, "by": encodable(value.by), "cost": encodable(value.cost), "burst": value.burst}
+    if isinstance(value, list | tuple):
+        return [encodable(item) for item in value]
+    if value is PER_MESSAGE:
+        return {"per_message": True}
+    if callable(value):
+        raise ConfigurationError("A message cannot carry a callable. Give its result, or put it on the actor.")
+    return str(value) if isinstance(value, UUID) else value
+
+
+def _message_key(value: Any) -> Any:
+    if value == {"per_message": True}:
+        return PER_MESSAGE
+    return literal(value) if isinstance(value, str) else value
+
+
+def _message_limit(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_message_limit(item) for item in value]
+    if isinstance(value, dict):
+        by, cost = _message_key(value.get("by")), value.get("cost", 1)
+        return Limit(value.get("rate", ""), by=by, cost=cost, burst=value.get("burst"))
+    return value
+
+
+_from_message: dict[str, Callable[[Any], Any]] = {
+    "rate_limit": _message_limit,
+    "overlap_key": _message_key,
+    "exception_key": _message_key,
+    "retry_until": lambda value: value,
+}

@@ -1,0 +1,118 @@
+"""An actor's parameters, and the templates and callables that read them from a message."""
+
+import inspect
+import re
+from collections.abc import Callable
+from inspect import Parameter
+from typing import Any, TypeVar
+
+from dramatiq import GenericActor, MessageProxy
+
+from . import _values as values
+from ._errors import ConfigurationError
+from ._keys import fields_of
+
+T = TypeVar("T")
+
+Reader = Callable[[MessageProxy], T]
+
+
+class Parameters:
+    def __init__(self, actor_name: str, function: Callable[..., Any]) -> None:
+        self.actor_name = actor_name
+        function = inspect.unwrap(function)
+        self._function = function.perform if isinstance(function, GenericActor) else function
+        self._declared: dict[str, Parameter] | None = None
+
+    @property
+    def declared(self) -> dict[str, Parameter]:
+        if self._declared is None:
+            self._declared = dict(inspect.signature(self._function).parameters)
+        return self._declared
+
+    def _takes(self, name: str) -> bool:
+        return name in self.declared or any(p.kind is Parameter.VAR_KEYWORD for p in self.declared.values())
+
+    def reader(self, name: str, default: Any = Parameter.empty) -> Reader[Any]:
+        """Reads one argument, however it was passed."""
+        parameter = self.declared.get(name)
+        if parameter is None and name == "message":
+            return lambda message: message
+        if not self._takes(name):
+            known = ", ".join(self.declared) or "none"
+            raise ValueError(
+                f"the actor has no parameter {name!r}.{values.suggestion(name, self.declared)} "
+                f"Its parameters are: {known}."
+            )
+        position = None
+        if parameter is not None:
+            index = list(self.declared).index(name)
+            if parameter.kind is Parameter.VAR_POSITIONAL:
+                return lambda message: message.args[index:]
+            if parameter.kind is Parameter.VAR_KEYWORD:
+                return lambda message: {k: v for k, v in message.kwargs.items() if k not in self.declared}
+            position = None if parameter.kind is Parameter.KEYWORD_ONLY else index
+            default = parameter.default
+
+        def read(message: MessageProxy) -> Any:
+            if position is not None and position < len(args := message.args):
+                return args[position]
+            value = message.kwargs.get(name, default)
+            if value is Parameter.empty:
+                raise TypeError(f"The message for actor {self.actor_name!r} has no argument {name!r}.")
+            return value
+
+        return read
+
+    def bind(self, function: Callable[..., T]) -> Reader[T]:
+        """Calls ``function`` with the arguments that it asks for by name."""
+        if inspect.iscoroutinefunction(function):
+            raise ValueError("use a plain function, not a coroutine function.")
+        named: dict[str, Reader[Any]] = {}
+        wants_all = False
+        for name, parameter in inspect.signature(function).parameters.items():
+            if parameter.kind is Parameter.VAR_KEYWORD:
+                wants_all = True
+            elif parameter.kind is Parameter.POSITIONAL_ONLY:
+                raise ValueError("a callable gets its arguments by name, as in 'lambda shop: ...'.")
+            elif parameter.kind is Parameter.VAR_POSITIONAL:
+                continue
+            elif parameter.default is Parameter.empty or name == "message" or self._takes(name):
+                named[name] = self.reader(name, parameter.default)
+        if not wants_all:
+            return lambda message: function(**{name: read(message) for name, read in named.items()})
+        for name, parameter in self.declared.items():
+            if parameter.kind not in (Parameter.VAR_KEYWORD, Parameter.VAR_POSITIONAL):
+                named[name] = self.reader(name)
+        return lambda message: function(**message.kwargs | {name: read(message) for name, read in named.items()})
+
+    def key(self, key: str | Callable[..., Any]) -> Reader[str | None]:
+        """Gives a key's text for a message, or ``None`` if its callable returns that."""
+        if callable(key):
+            call = self.bind(key)
+            return lambda message: self._key_text(call(message))
+        names = {re.split(r"[.\[]", field)[0] for field in fields_of(key)}
+        if any(not name or name.isdigit() for name in names):
+            raise ValueError("name the parameter in each field, as in '{order_id}'.")
+        readers = [(name, self.reader(name)) for name in names]
+
+        def render(message: MessageProxy) -> str:
+            arguments = {name: read(message) for name, read in readers}
+            try:
+                return key.format_map(arguments)
+            except (LookupError, AttributeError, TypeError, ValueError) as error:
+                raise ConfigurationError(
+                    f"The key {values.shown(key)} of actor {self.actor_name!r} does not fit this "
+                    f"message's arguments: {error!r}"
+                ) from None
+
+        return render
+
+    def _key_text(self, value: object) -> str | None:
+        kind: Any = type(value)
+        if value is not None and kind.__str__ is object.__str__ and kind.__repr__ is object.__repr__:
+            raise ConfigurationError(
+                f"A key of actor {self.actor_name!r} returned a {kind.__name__}, whose text is "
+                "different every time. Return its id instead."
+            )
+        return None if value is None else str(value)

@@ -1,0 +1,158 @@
+"""Every actor option and setting: how it is read, and its default."""
+
+import inspect
+import re
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from . import _values as values
+from ._keys import PER_MESSAGE, key_option
+from ._limiters import limiters_keyword
+from ._limits import limits_option
+from ._policies import WAIT, or_callable, policy, timed
+from ._store import check_url, is_client
+
+MOST_HOLDERS = 10_000
+
+
+class Field(NamedTuple):
+    parse: Callable[[Any], Any]
+    default: Any = None
+    #: The option that must be on for this one to mean anything.
+    needs: str | None = None
+    #: Whether a variable can express it.
+    from_text: bool = True
+
+
+def holder_count(value: Any) -> int:
+    return values.whole_number(value, MOST_HOLDERS)
+
+
+def _count(value: Any) -> int:
+    return values.whole_number(value, 1_000_000)
+
+
+def _threshold(value: Any) -> int | bool:
+    if isinstance(value, bool) or (isinstance(value, str) and value.strip().isalpha()):
+        return values.flag(value)
+    return _count(value)
+
+
+def _named_key(value: Any) -> Any:
+    if isinstance(value, str) and not value.strip():
+        raise ValueError("it is empty. Use a template such as '{order_id}', or leave the option out.")
+    return key_option(value)
+
+
+def _overlap_key(value: Any) -> Any:
+    return value if isinstance(value, bool) else _named_key(value)
+
+
+def _exception_key(value: Any) -> Any:
+    return value if value is PER_MESSAGE else _named_key(value)
+
+
+def _exception_test(value: Any) -> Any:
+    classes = tuple(value) if isinstance(value, tuple | list | set) else (value,)
+    if all(isinstance(item, type) and issubclass(item, BaseException) for item in classes):
+        return classes
+    if isinstance(value, type) or not callable(value):
+        raise ValueError("use an exception class, a tuple of them, or a function that takes the exception.")
+    return _takes_exception(value)
+
+
+def _takes_exception(function: Callable[..., Any]) -> Callable[..., Any]:
+    try:
+        inspect.signature(function).bind(None)
+    except TypeError:
+        raise ValueError("the function must take one argument, the exception.") from None
+    return function
+
+
+def _or_exception_function(parse: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda value: _takes_exception(value) if callable(value) else parse(value)
+
+
+def deadline(value: Any) -> int | datetime:
+    """A duration from the first send, or a point in time."""
+    if isinstance(value, str) and re.match(r"\s*\d{4}-\d\d-\d\d", value):
+        value = datetime.fromisoformat(value.strip().upper().replace("Z", "+00:00"))
+    if not isinstance(value, datetime):
+        return values.duration(value)
+    if value.utcoffset() is None:
+        raise ValueError("it has no time zone. Give it one, as in datetime.now(timezone.utc).")
+    return value
+
+
+def _url(value: Any) -> str:
+    if not isinstance(value, str) or not re.match(r"(rediss?|unix|memory)://", value.strip(), re.IGNORECASE):
+        raise ValueError("use a URL that starts with redis://, rediss://, unix:// or memory://.")
+    scheme, rest = value.strip().split("://", 1)
+    url = f"{scheme.lower()}://{rest}"
+    check_url(url)
+    return url
+
+
+def _client(value: Any) -> Any:
+    if not is_client(value):
+        raise ValueError("use a redis.Redis or a redis.RedisCluster. For a URL, use the keyword url.")
+    return value
+
+
+def _prefix(value: Any) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"[^{}]{1,200}", value.strip()):
+        raise ValueError("use 1 to 200 characters, with no braces.")
+    return value.strip()
+
+
+def _lease(value: Any) -> int:
+    if (lease := values.duration(value)) < 100:
+        raise ValueError("use 100 ms or more, such as '30s'. A bare number counts milliseconds.")
+    return lease
+
+
+def _listener(value: Any) -> Any:
+    if not callable(value):
+        raise ValueError("use a function that takes a GuardEvent.")
+    return value
+
+
+OPTIONS = {
+    "rate_limit": Field(limits_option),
+    "rate_limit_release": Field(or_callable(policy), WAIT, "rate_limit"),
+    "overlap_key": Field(_overlap_key),
+    "overlap_shared": Field(values.flag, False, "overlap_key"),
+    "overlap_limit": Field(or_callable(holder_count), 1, "overlap_key"),
+    "overlap_expire_after": Field(values.duration, None, "overlap_key"),
+    "overlap_release": Field(or_callable(policy), WAIT, "overlap_key"),
+    "exception_threshold": Field(_threshold, 10),
+    "exception_decay": Field(values.duration, 600_000, "exception_threshold"),
+    "exception_key": Field(_exception_key, None, "exception_threshold"),
+    "exception_backoff": Field(_or_exception_function(timed), 5000, "exception_threshold"),
+    "exception_when": Field(_exception_test, None, "exception_threshold", from_text=False),
+    "exception_delete_when": Field(_exception_test, None, "exception_threshold", from_text=False),
+    "exception_fail_when": Field(_exception_test, None, "exception_threshold", from_text=False),
+    "exception_report": Field(_or_exception_function(values.flag), True, "exception_threshold"),
+    "retry_until": Field(or_callable(deadline)),
+    "max_exceptions": Field(_count),
+    "count_releases": Field(values.flag, True),
+}
+
+ATTEMPT_OPTIONS = {"retry_until", "max_exceptions", "count_releases"}
+MESSAGE_OPTIONS = frozenset({"rate_limit", "overlap_key", "exception_key", "retry_until"})
+
+SETTINGS = {
+    "url": Field(_url),
+    "client": Field(_client, from_text=False),
+    "prefix": Field(_prefix),
+    "limiters": Field(limiters_keyword, from_text=False),
+    "unknown_limiter": Field(values.one_of("error", "run"), "error"),
+    "waiting": Field(values.one_of("store", "broker")),
+    "lease": Field(_lease, 30_000),
+    "on_store_error": Field(values.one_of("hold", "run"), "hold"),
+    "enabled": Field(values.flag, True),
+    "on_event": Field(_listener, from_text=False),
+}
+
+FIELDS = OPTIONS | SETTINGS

@@ -1,0 +1,105 @@
+"""A broker's settings: the guards' keywords over the environment over the defaults."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from . import _values as values
+from ._errors import ConfigurationError
+from ._keys import PER_MESSAGE
+from ._limits import LimiterName, rates
+from ._schema import FIELDS
+
+VARIABLE_PREFIX = "DRAMATIQ_GUARDS_"
+LIMIT_PREFIX = VARIABLE_PREFIX + "LIMIT_"
+VARIABLES = {
+    VARIABLE_PREFIX + ("REDIS_URL" if name == "url" else name.upper()): name
+    for name, field in FIELDS.items()
+    if field.from_text
+}
+
+
+class Setting(NamedTuple):
+    value: Any
+    source: str
+
+
+def _parse(name: str, value: Any, where: str) -> Any:
+    if name not in ("url", "client"):
+        return values.explained(FIELDS[name].parse, value, where)
+    try:
+        return FIELDS[name].parse(value)
+    except ValueError as error:
+        # The value may hold a password.
+        raise ConfigurationError(f"{where} is not usable: {error}") from None
+
+
+def read_keywords(keywords: Mapping[str, Any], owner: str) -> dict[str, Any]:
+    for name in keywords.keys() - FIELDS.keys():
+        raise ConfigurationError(f"{owner} has no keyword {name!r}.{values.suggestion(name, FIELDS)}")
+    return {
+        name: _parse(name, value, f"The keyword {name} of {owner}")
+        for name, value in keywords.items()
+        if value is not None
+    }
+
+
+class Environment:
+    """The ``DRAMATIQ_GUARDS_*`` variables, in any letter case. An empty one is not set."""
+
+    def __init__(self) -> None:
+        self.settings: dict[str, Setting] = {}
+        self.limits: dict[LimiterName, Setting] = {}
+        self.unknown: list[str] = []
+        seen: dict[str, str] = {}
+        for variable, text in os.environ.items():
+            name, text = variable.upper(), text.strip()
+            if not name.startswith(VARIABLE_PREFIX) or not text:
+                continue
+            if seen.setdefault(name, text) != text:
+                raise ConfigurationError(f"{name} is set twice, in different letter case. Remove one.")
+            if name in VARIABLES:
+                option = VARIABLES[name]
+                self.settings[option] = Setting(_parse(option, _from_text(option, text), variable), variable)
+            elif name.startswith(LIMIT_PREFIX):
+                values.explained(rates, text, variable)
+                self.limits[LimiterName.of(name.removeprefix(LIMIT_PREFIX))] = Setting(text, variable)
+            else:
+                self.unknown.append(variable)
+
+
+def _from_text(option: str, text: str) -> Any:
+    """A key is any text in code, but a variable has no other way to spell these constants."""
+    constants: dict[str, dict[str, Any]] = {
+        "overlap_key": {"true": True, "false": False},
+        "exception_key": {"per_message": PER_MESSAGE},
+    }
+    return constants.get(option, {}).get(text.lower(), text)
+
+
+class Settings:
+    def __init__(self, keywords: Iterable[Mapping[str, Any]], environment: Environment) -> None:
+        self.overrides: dict[str, Any] = {}
+        self.limit_variables = environment.limits
+        self.limiters: dict[LimiterName, Any] = {}
+        self.listeners: list[Any] = []
+        given: dict[str, Any] = {}
+        for each in keywords:
+            for name, value in each.items():
+                if name == "limiters":
+                    self.limiters |= value
+                elif name == "on_event":
+                    self.listeners += [] if value in self.listeners else [value]
+                elif given.setdefault(name, value) != value and repr(given[name]) != repr(value):
+                    raise ConfigurationError(f"Two guards of one broker disagree on {name}. Give it once.")
+        if "url" in given and "client" in given:
+            raise ConfigurationError("A broker has one store. Give the guards a url or a client, not both.")
+        self._chosen = environment.settings | {name: Setting(value, "keyword") for name, value in given.items()}
+
+    def lookup(self, name: str) -> Setting:
+        if name in self.overrides:
+            return Setting(self.overrides[name], "test")
+        return self._chosen.get(name) or Setting(FIELDS[name].default, "default")
+
+    def __getitem__(self, name: str) -> Any:
+        return self.lookup(name).value

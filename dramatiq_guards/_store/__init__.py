@@ -1,0 +1,22 @@
+"""The only part of the package that knows Redis."""
+
+from .claims import Claim, Rule, circuit_claim, lock_claim, rate_claim
+from .connection import REDIS_ERRORS, address_of, check_url, client_for, is_client
+from .store import FORMAT, Call, Reply, Store
+
+__all__ = [
+    "FORMAT",
+    "REDIS_ERRORS",
+    "Call",
+    "Claim",
+    "Reply",
+    "Rule",
+    "Store",
+    "address_of",
+    "check_url",
+    "circuit_claim",
+    "client_for",
+    "is_client",
+    "lock_claim",
+    "rate_claim",
+]

@@ -1,0 +1,128 @@
+"""Connections to the store, made with the user's client settings but kept out of its pool.
+
+Dramatiq interrupts threads at any instruction. A pooled connection could then go to the broker
+with our reply unread. Ours is reused only after a whole exchange.
+"""
+
+import os
+import secrets
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import redis
+from redis.backoff import NoBackoff
+from redis.connection import parse_url
+from redis.exceptions import NoScriptError, RedisClusterException
+from redis.retry import Retry
+
+from .._errors import ConfigurationError
+from .scripts import Script
+
+T = TypeVar("T")
+
+Client = redis.Redis | redis.RedisCluster
+REDIS_ERRORS = (redis.RedisError, RedisClusterException, OSError)
+TIMEOUT_SECONDS = 2
+
+
+def is_client(value: object) -> bool:
+    return isinstance(value, Client)
+
+
+def check_url(url: str) -> None:
+    try:
+        if not url.startswith("memory://"):
+            parse_url(url)
+    except ValueError:
+        raise ValueError("check its port and its query, and percent-encode the password.") from None
+
+
+def client_for(url: str) -> Client:
+    if not url.startswith("memory://"):
+        return redis.Redis.from_url(url)
+    try:
+        import fakeredis
+        import lupa  # noqa: F401
+    except ImportError:
+        raise ConfigurationError(
+            "The in-process store needs the extra 'memory': pip install 'dramatiq-guards[memory]'"
+        ) from None
+    return fakeredis.FakeRedis(server=fakeredis.FakeServer())
+
+
+def address_of(client: Client) -> str:
+    """Which server and database a client uses, with no credentials."""
+    if isinstance(client, redis.RedisCluster):
+        return f"Redis Cluster at {min(client.nodes_manager.startup_nodes)}"
+    pool = client.connection_pool
+    settings = pool.connection_kwargs
+    host = str(settings.get("host", "localhost")).replace("localhost", "127.0.0.1")
+    place = getattr(pool, "service_name", None) or settings.get("path") or f"{host}:{settings.get('port', 6379)}"
+    return f"{place}/{settings.get('db', 0)}"
+
+
+class Sender:
+    """One connection. It numbers its requests, so that the store can tell a repeat."""
+
+    def __init__(self, connection: Any) -> None:
+        self.connection = connection
+        self.name = secrets.token_urlsafe(9)
+        self.number = 0
+
+    def command(self, *words: str | bytes | float) -> Any:
+        self.connection.send_command(*words)
+        return self.connection.read_response(disable_decoding=True)
+
+    def evaluate(self, script: Script, *words: str | bytes) -> Any:
+        try:
+            return self.command(b"EVALSHA", script.sha, b"1", *words)
+        except NoScriptError:
+            return self.command(b"EVAL", script.source, b"1", *words)
+
+
+class Connections:
+    def __init__(self, client: Client, prefix: str) -> None:
+        self._client, self._prefix = client, prefix
+        self._idle: list[Sender] = []
+        self._pid = os.getpid()
+
+    def use(self, exchange: Callable[[Sender], T]) -> T:
+        if self._pid != os.getpid():
+            self._idle, self._pid = [], os.getpid()
+        try:
+            sender = self._idle.pop()
+        except IndexError:
+            sender = Sender(self._connect())
+        sender.number += 1
+        try:
+            try:
+                reply = exchange(sender)
+            except redis.ConnectionError:
+                # An idle connection may have been closed, or a reply lost. A repeat is safe.
+                sender.connection.disconnect()
+                reply = exchange(sender)
+        except BaseException as error:
+            sender.connection.disconnect()
+            if isinstance(error, REDIS_ERRORS):
+                # The others may lead to the same former primary.
+                self.close()
+            raise
+        self._idle.append(sender)
+        return reply
+
+    def close(self) -> None:
+        idle, self._idle = self._idle, []
+        for sender in idle:
+            sender.connection.disconnect()
+
+    def _connect(self) -> Any:
+        client: Any = self._client
+        if isinstance(client, redis.RedisCluster):
+            # Any command makes the client follow a failover or a moved slot.
+            client.exists(self._prefix)
+            client = client.get_redis_connection(client.get_node_from_key(self._prefix))
+        pool = client.connection_pool
+        settings = pool.connection_kwargs | {"retry": Retry(NoBackoff(), 0)}
+        for timeout in ("socket_timeout", "socket_connect_timeout"):
+            settings[timeout] = max(settings.get(timeout) or TIMEOUT_SECONDS, 0.5)
+        return pool.connection_class(**settings)

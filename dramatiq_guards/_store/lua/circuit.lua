@@ -1,0 +1,37 @@
+-- The circuit claim. Once `open_until` is set, only a probe's success closes the circuit.
+local circuit = {}
+
+function circuit.ready_at(_, state, place)
+  if not state.open_until then return now end
+  if state.open_until > now then return state.open_until end
+  local probes, probe_end = holders_of(state)
+  if probes > 0 then return probe_end end
+  -- The oldest message probes. If its delay queue is slow, any that has waited may.
+  local overdue = place.returned and now > state.open_until + 2000
+  return (state.reserved and place.share > 0 and not overdue) and NEVER or now
+end
+
+function circuit.take(claim, _, result)
+  local state = state_of(claim.key)
+  if state.open_until then
+    hold(claim.key)
+    state.remembered = now + max(claim.decay, request.lease)
+    result.probe = true
+  end
+  result.failing = state.counters and true
+end
+
+function circuit.spacing()
+  return 0
+end
+
+local kinds = {rate = rate, lock = lock, circuit = circuit}
+
+-- When a claim could be taken by a message in `place`:
+--   ticket    its age
+--   share     the part of the key's reservations that comes before it, from 0 to 1
+--   books     whether it waits in the broker, and `returned`, whether it already has
+local function ready_at(claim, place)
+  local state = state_of(claim.key)
+  return max(kinds[claim.kind].ready_at(claim, state, place), state.paused or 0)
+end

@@ -1,0 +1,59 @@
+-- The lock claim. A holder is one execution's token with a lease; a circuit's probe is one too.
+local lock = {}
+
+-- How many holders there are, and when the first lease ends.
+local function holders_of(state)
+  local count, first_end = 0, NEVER
+  if state.holders then
+    for _, holder in pairs(state.holders) do
+      if holder.ends > now then count, first_end = count + 1, min(first_end, holder.ends) end
+    end
+  end
+  return count, first_end
+end
+
+local function holder_of(key, token)
+  local holders = state_of(key).holders
+  local holder = holders and holders[token]
+  return holder and holder.ends > now and holder or nil
+end
+
+local function hold(key, longest)
+  local state, cap = edit_state(key), longest and now + longest
+  state.holders = state.holders or {}
+  state.holders[request.token] = {since = now, cap = cap, ends = min(now + request.lease, cap or NEVER)}
+end
+
+-- How many messages in a lock's line come before this ticket.
+local function rank_in(key, ticket)
+  return crowded and redis_call('ZCOUNT', prefix .. 'line:' .. key, '-inf', ticket - 1) or 0
+end
+
+function lock.ready_at(claim, state, place)
+  local holders, first_end = holders_of(state)
+  return holders + rank_in(claim.key, place.ticket) < claim.limit and now or first_end
+end
+
+function lock.take(claim)
+  hold(claim.key, claim.expire_after)
+  state_of(claim.key).limit = claim.limit
+end
+
+function lock.spacing(claim)
+  return (state_of(claim.key).hold_time or 0) / claim.limit
+end
+
+-- Tells the dispatcher, and any thread that waits for this lock, that a place may be free.
+local function announce_lock(key)
+  local state = state_of(key)
+  if state.promoted then wake_line(key) end
+  if not state.listeners then return end
+  local free = state.limit - holders_of(state)
+  for id, ticket in pairs(state.listeners) do
+    if rank_in(key, ticket) < free then
+      edit_state(key).listeners[id] = nil
+      redis_call('RPUSH', prefix .. 'bell:' .. id, 1)
+      redis_call('PEXPIRE', prefix .. 'bell:' .. id, 1000)
+    end
+  end
+end

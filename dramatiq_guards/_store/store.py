@@ -1,0 +1,118 @@
+"""The store: requests to the Lua scripts, and whether they are getting through."""
+
+import json
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import redis
+
+from .._errors import StoreError
+from .claims import Claim
+from .connection import REDIS_ERRORS, Client, Connections, Sender
+from .scripts import script
+
+T = TypeVar("T")
+
+#: The version of everything that is stored: it is part of each key's name and each message's note.
+FORMAT = 1
+
+#: A store that refuses writes still answers reads, so its outage ends only after this long without a refusal.
+_QUIET_SECONDS = 10
+
+Reply = dict[str, Any]
+
+_encode = json.JSONEncoder(separators=(",", ":")).encode
+_decode = json.JSONDecoder().raw_decode
+
+
+class Call(NamedTuple):
+    """A message whose turn has come. The store keeps it until it gets the receipt."""
+
+    id: str
+    call: int
+    ticket: int | None
+    message: bytes
+
+    def receipt(self, outcome: str) -> dict[str, Any]:
+        return {"id": self.id, "call": self.call, "outcome": outcome}
+
+
+class Totals(NamedTuple):
+    waiting_by_actor: dict[str, int]
+    open_circuits: int
+    #: In how many milliseconds the dispatcher next has work.
+    next_timer: float | None
+
+
+class Store:
+    def __init__(self, client: Client, *, prefix: str, lease: int, lead: int) -> None:
+        self.prefix = f"{{{prefix}}}:v{FORMAT}:"
+        self.lease = lease
+        self._connections = Connections(client, self.prefix)
+        self._constants = f'"lease":{lease},"lead":{lead}'
+        #: What the last request failed with, until one succeeds.
+        self.error: StoreError | None = None
+        self.outage_began: float | None = None
+        self._outage_lasts_until = 0.0
+        #: Told when an outage begins, and with ``None`` when it ends.
+        self.on_outage: Callable[[StoreError | None], None] = lambda error: None
+        #: Told in how many milliseconds the dispatcher will have work.
+        self.on_due: Callable[[float], None] = lambda due_in: None
+
+    def ask(self, name: str, claims: Sequence[Claim] = (), message: bytes = b"", **fields: Any) -> Reply:
+        """Run a script. A name is ``script`` or ``script.operation``."""
+        name, _, operation = name.partition(".")
+        if operation:
+            fields["operation"] = operation
+        # Lua reads null as a value, and a true one.
+        request = _encode({field: value for field, value in fields.items() if value is not None})
+        rest = f'{self._constants},"claims":[{",".join([claim.encoded for claim in claims])}],{request[1:]}'
+        code = script(name)
+
+        def exchange(sender: Sender) -> Any:
+            numbered = f'{{"sender":"{sender.name}","number":{sender.number},{rest}'
+            return sender.evaluate(code, self.prefix, numbered, message)
+
+        raw = self._send(exchange)
+        reply: Reply = _decode((raw if isinstance(raw, bytes) else raw[0]).decode())[0]
+        if "calls" in reply:
+            reply["calls"] = [
+                Call(call["id"], int(call["call"]), call.get("ticket") and int(call["ticket"]), stored)
+                for call, stored in zip(reply["calls"], raw[1:], strict=True)
+            ]
+        if "due_in" in reply and operation != "dispatch":
+            self.on_due(reply["due_in"])
+        return reply
+
+    def listen(self, waiter_id: str, milliseconds: int) -> None:
+        """Block until the lock that this waiter is next for comes free, or the time is up."""
+        self._send(lambda sender: sender.command("BLPOP", f"{self.prefix}bell:{waiter_id}", milliseconds / 1000))
+
+    def totals(self) -> Totals:
+        reply = self.ask("inspect.totals")
+        pairs = list(reply["actors"])
+        waiting = dict(zip(pairs[::2], map(int, pairs[1::2]), strict=True))
+        return Totals(waiting, int(reply["open_circuits"]), reply.get("next_timer"))
+
+    def close(self) -> None:
+        self._connections.close()
+
+    def _send(self, exchange: Callable[[Sender], T]) -> T:
+        try:
+            reply = self._connections.use(exchange)
+        except REDIS_ERRORS as cause:
+            self.error = error = StoreError(f"{type(cause).__name__}: {cause}")
+            error.unreachable = not isinstance(cause, redis.ResponseError)
+            if not error.unreachable:
+                self._outage_lasts_until = time.monotonic() + _QUIET_SECONDS
+            if self.outage_began is None:
+                self.outage_began = time.monotonic()
+                self.on_outage(error)
+            raise error from cause
+        if self.outage_began is not None:
+            self.error = None
+            if time.monotonic() >= self._outage_lasts_until:
+                self.outage_began = None
+                self.on_outage(None)
+        return reply

@@ -1,0 +1,191 @@
+"""Test guarded actors with no server and no waiting.
+
+Put ``pytest_plugins = ["dramatiq_guards.testing"]`` in ``conftest.py`` and ask for ``guards``.
+"""
+
+import math
+import os
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import datetime, timedelta, timezone
+from typing import Any
+
+import dramatiq
+import freezegun
+import pytest
+from dramatiq import Broker, Message, Middleware, QueueJoinTimeout, Worker
+from dramatiq.brokers.stub import StubBroker
+
+from . import _values as values
+from ._control import Control
+from ._errors import ConfigurationError
+from ._events import GuardEvent
+from ._gate import Guard, gate_of
+from ._guards import install
+from ._values import Duration
+
+__all__ = ["GuardTester", "guarded_broker", "guards"]
+
+_POLL_SECONDS = 0.002
+_OVERRIDES = {"url": "memory://", "client": None, "waiting": "store"}
+
+
+class _Enqueued(Middleware):
+    def __init__(self) -> None:
+        self.count = 0
+        self.etas: list[int] = []
+
+    def after_enqueue(self, broker: Broker, message: Message[Any], delay: int) -> None:
+        self.count += 1
+        if delay is not None:
+            self.etas.append(message.options["eta"])
+
+
+class GuardTester:
+    """A context manager that runs a worker on a guarded ``StubBroker``, with a store of its own."""
+
+    def __init__(self, broker: Broker, *, worker_threads: int = 4) -> None:
+        if not isinstance(broker, StubBroker):
+            raise ConfigurationError(f"GuardTester needs a StubBroker, not a {type(broker).__name__}.")
+        self.broker, self._threads = broker, worker_threads
+        self.control = Control(broker)
+        #: Every event so far, in order.
+        self.events: list[GuardEvent] = []
+        self._gate = gate_of(broker)
+        self._clock: Any = None
+
+    def __enter__(self) -> "GuardTester":
+        self._cleanup = ExitStack()
+        # freezegun's default leaves threads on the real clock some of the time.
+        ignored = freezegun.config.settings.default_ignore_list
+        freezegun.configure(default_ignore_list=["queue"])
+        self._cleanup.callback(freezegun.configure, default_ignore_list=ignored)
+        self._gate.override(**_OVERRIDES)
+        self._start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stop()
+        self._gate.override()
+        self._cleanup.close()
+
+    def _start(self) -> None:
+        self._enqueued = _Enqueued()
+        self.broker.add_middleware(self._enqueued)
+        self._gate.forget_runtime()
+        self._gate.runtime.reporter.listeners.append(self.events.append)
+        self.worker = Worker(self.broker, worker_threads=self._threads, worker_timeout=5)
+        before = len(self.broker.middleware) - 1
+        self.worker.start()
+        self._added = self.broker.middleware[before:]
+
+    def _stop(self) -> None:
+        self.worker.stop(timeout=5000)
+        self._gate.forget_runtime()
+        # A worker leaves a middleware behind, which would start consumers for the next test's queues.
+        self.broker.middleware[:] = [each for each in self.broker.middleware if each not in self._added]
+        for queue in self.broker.queues.values():
+            # The stub does not take back the messages that a stopped worker held.
+            queue.queue.clear()
+            queue.unfinished_tasks = 0
+        self.broker.flush_all()
+
+    def reset(self) -> None:
+        """Forget every message, quota, lock, circuit and event."""
+        self._stop()
+        self.events.clear()
+        self._start()
+
+    def kinds(self) -> list[str]:
+        """The kind of each event so far."""
+        return [event.kind for event in self.events]
+
+    @contextmanager
+    def disabled(self) -> Iterator[None]:
+        """Run actors unguarded, as ``enabled=False`` does. Waiting messages run too."""
+        self._gate.override(**_OVERRIDES, enabled=False)
+        try:
+            self.control.release()
+            yield
+            self.run_due()
+        finally:
+            self._gate.override(**_OVERRIDES)
+
+    def run_due(self, timeout: Duration = "5s") -> None:
+        """Return when everything that can run now has run. Other messages go on waiting."""
+        self._wait(timeout, for_waiting=False)
+
+    def join(self, timeout: Duration = "5s") -> None:
+        """Return when no message is left, in a queue or a line."""
+        self._wait(timeout, for_waiting=True)
+
+    def travel(self, duration: Duration) -> None:
+        """Move the clock forward, running each message at the time that it falls due."""
+        length = values.explained(values.delay, duration, "The duration to travel")
+        self.run_due()
+        if self._clock is None:
+            self._clock = self._cleanup.enter_context(freezegun.freeze_time(datetime.now(timezone.utc), tick=True))
+        with freezegun.freeze_time(datetime.now(timezone.utc)) as stopped:
+            gone = stops = 0
+            # Each window ends a safety margin late. An hour's travel should still reach the next of 1/hour.
+            while (step := self._next_due()) is not None and gone + step <= length + min(
+                250 * (stops + 1), length / 45
+            ):
+                stopped.tick(timedelta(milliseconds=step))
+                gone, stops = gone + step, stops + 1
+                self.run_due()
+            stopped.tick(timedelta(milliseconds=max(length - gone, 0)))
+            self._clock.move_to(datetime.now(timezone.utc))
+
+    def _next_due(self) -> int | None:
+        now, timer = time.time() * 1000, self._gate.runtime.store.totals().next_timer
+        delays = [eta - now for eta in self._enqueued.etas if eta > now] + ([] if timer is None else [timer])
+        return max(math.ceil(min(delays)), 1) if delays else None
+
+    def _wait(self, timeout: Duration, *, for_waiting: bool) -> None:
+        # This clock goes on when time is frozen.
+        deadline = os.times().elapsed + values.explained(values.duration, timeout, "The timeout") / 1000
+        while not self._is_quiet(for_waiting):
+            if os.times().elapsed > deadline:
+                waiting = ", ".join(f"{row.waiting} on {row.key!r}" for row in self.control.status(blocked=True))
+                raise QueueJoinTimeout(f"Messages are left: {waiting or 'running or delayed'}. Try travel().")
+            time.sleep(_POLL_SECONDS)
+
+    def _is_quiet(self, for_waiting: bool) -> bool:
+        runtime = self._gate.runtime
+        with runtime.dispatcher.stepping:
+            enqueued = self._enqueued.count
+            if self._has_work(for_waiting):
+                return False
+            runtime.dispatcher.step()
+            waiting, _, timer = runtime.store.totals()
+            idle = not waiting if for_waiting else timer is None or timer > 0
+            return idle and enqueued == self._enqueued.count and not self._has_work(for_waiting)
+
+    def _has_work(self, counting_delayed: bool) -> bool:
+        now = int(time.time() * 1000)
+        not_due = 0 if counting_delayed else sum(eta > now for eta in self._enqueued.etas)
+        unfinished: int = sum(queue.unfinished_tasks for queue in self.broker.queues.values())
+        return unfinished > not_due
+
+
+@pytest.fixture
+def guarded_broker() -> Iterator[Broker]:
+    """The global broker if it is a guarded ``StubBroker``, or else a new one for this test."""
+    previous = dramatiq.broker.global_broker
+    if isinstance(previous, StubBroker) and any(isinstance(each, Guard) for each in previous.middleware):
+        yield previous
+        return
+    broker = StubBroker()
+    install(broker)
+    dramatiq.set_broker(broker)
+    yield broker
+    dramatiq.broker.global_broker = previous
+
+
+@pytest.fixture
+def guards(guarded_broker: Broker) -> Iterator[GuardTester]:
+    """A running ``GuardTester`` on ``guarded_broker``."""
+    with GuardTester(guarded_broker) as tester:
+        yield tester
