@@ -1,6 +1,7 @@
 """The configuration in force, with where each value came from."""
 
 import re
+from enum import Enum
 from typing import Any, NamedTuple
 
 from . import _values as values
@@ -40,7 +41,8 @@ def _written(name: str, value: Any) -> str:
         return values.duration_text(value)
     if callable(value):
         return str(getattr(value, "__name__", type(value).__name__))
-    return printable(re.sub(r"<function (?:\S+\.)?(\S+) at \w+>", r"\1", str(value)))
+    text = repr(value) if isinstance(value, Enum) else str(value)
+    return printable(re.sub(r"<function (?:\S+\.)?(\S+) at \w+>", r"\1", text))
 
 
 def _shown(name: str, setting: Setting) -> Setting:

@@ -59,7 +59,7 @@ class GuardTester:
         self._cleanup = ExitStack()
         # freezegun's default leaves threads on the real clock some of the time.
         ignored = freezegun.config.settings.default_ignore_list
-        freezegun.configure(default_ignore_list=["queue"])
+        freezegun.configure(default_ignore_list=["queue", "_pytest.timing"])
         self._cleanup.callback(freezegun.configure, default_ignore_list=ignored)
         self._gate.override(**_OVERRIDES)
         self._start()
@@ -123,10 +123,10 @@ class GuardTester:
     def travel(self, duration: Duration) -> None:
         """Move the clock forward, running each message at the time that it falls due."""
         length = values.explained(values.delay, duration, "The duration to travel")
-        self.run_due()
         if self._clock is None:
             self._clock = self._cleanup.enter_context(freezegun.freeze_time(datetime.now(timezone.utc), tick=True))
         with freezegun.freeze_time(datetime.now(timezone.utc)) as stopped:
+            self.run_due()
             gone = stops = 0
             # Each window ends a safety margin late. An hour's travel should still reach the next of 1/hour.
             while (step := self._next_due()) is not None and gone + step <= length + min(

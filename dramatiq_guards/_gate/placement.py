@@ -12,6 +12,8 @@ from .._store import Store, address_of, client_for
 
 #: How early a message is called back, to hide the time that the broker takes to deliver it.
 LEAD = 80
+#: How much later than their start the first requests on an idle key may reach the service.
+WARM_UP = 250
 
 
 def check_store(broker: Broker, settings: Settings) -> None:
@@ -35,4 +37,5 @@ class Placement:
         self.waiting: str = settings["waiting"] or ("store" if self.shares_redis else "broker")
         namespace = str(getattr(broker, "namespace", "dramatiq")).replace("{", "(").replace("}", ")")
         self.prefix: str = settings["prefix"] or f"{namespace}-guards"
-        self.store = Store(client, prefix=self.prefix, lease=settings["lease"], lead=0 if in_process else LEAD)
+        lead, warm_up = (0, 0) if in_process else (LEAD, WARM_UP)
+        self.store = Store(client, prefix=self.prefix, lease=settings["lease"], lead=lead, warm_up=warm_up)

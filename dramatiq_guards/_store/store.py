@@ -46,11 +46,11 @@ class Totals(NamedTuple):
 
 
 class Store:
-    def __init__(self, client: Client, *, prefix: str, lease: int, lead: int) -> None:
+    def __init__(self, client: Client, *, prefix: str, lease: int, lead: int, warm_up: int = 0) -> None:
         self.prefix = f"{{{prefix}}}:v{FORMAT}:"
         self.lease = lease
         self._connections = Connections(client, self.prefix)
-        self._constants = f'"lease":{lease},"lead":{lead}'
+        self._constants = f'"lease":{lease},"lead":{lead},"warm_up":{warm_up}'
         #: What the last request failed with, until one succeeds.
         self.error: StoreError | None = None
         self.outage_began: float | None = None

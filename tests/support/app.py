@@ -16,7 +16,9 @@ _records = os.open(Path(os.environ["TEST_FOLDER"], "records"), os.O_WRONLY | os.
 
 def record(what, **fields):
     # The monotonic clock is the same for all processes, also those whose wall clock a test shifts.
-    os.write(_records, json.dumps({"what": what, "at": time.monotonic(), "pid": os.getpid(), **fields}).encode() + b"\n")
+    os.write(
+        _records, json.dumps({"what": what, "at": time.monotonic(), "pid": os.getpid(), **fields}).encode() + b"\n"
+    )
 
 
 @contextlib.contextmanager

@@ -71,3 +71,58 @@ class RedisServer:
     def __exit__(self, *exception):
         self.kill()
         shutil.rmtree(self.folder, ignore_errors=True)
+
+
+class RabbitServer:
+    def __init__(self):
+        self.folder, port = tempfile.mkdtemp(prefix="guards-rabbit-"), free_port()
+        self.url = f"amqp://guest:guest@127.0.0.1:{port}"
+        self._environment = os.environ | {
+            "HOME": self.folder,
+            "RABBITMQ_NODENAME": f"guards{port}@localhost",
+            "RABBITMQ_NODE_IP_ADDRESS": "127.0.0.1",
+            "RABBITMQ_NODE_PORT": str(port),
+            "RABBITMQ_DIST_PORT": str(free_port()),
+            "RABBITMQ_MNESIA_BASE": f"{self.folder}/data",
+            "RABBITMQ_LOG_BASE": f"{self.folder}/log",
+            "RABBITMQ_ENABLED_PLUGINS_FILE": f"{self.folder}/plugins",
+            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": "-kernel inet_dist_use_interface {127,0,0,1} +sbwt none",
+            "ERL_EPMD_ADDRESS": "127.0.0.1",
+            "ERL_EPMD_PORT": str(free_port()),
+        }
+
+    def __enter__(self):
+        # Debian's command on the PATH switches to the service's user and folders.
+        program = shutil.which("rabbitmq-server", path=f"/usr/lib/rabbitmq/bin:{os.environ['PATH']}")
+        assert program, "rabbitmq-server is not installed"
+        # Erlang would otherwise start a port mapper that outlives it.
+        self._processes = [
+            subprocess.Popen([each], env=self._environment, stdout=subprocess.DEVNULL, start_new_session=True)
+            for each in ("epmd", program)
+        ]
+        try:
+            wait_until(self._answers, 120, 0.3)
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def connect(self):
+        import pika
+
+        return pika.BlockingConnection(pika.URLParameters(self.url))
+
+    def _answers(self):
+        import pika
+
+        try:
+            self.connect().close()
+        except pika.exceptions.AMQPConnectionError:
+            return False
+        return True
+
+    def __exit__(self, *exception):
+        for process in self._processes:
+            os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+        shutil.rmtree(self.folder, ignore_errors=True)

@@ -20,10 +20,11 @@ local function fill_to(rule, counter, amount, leak_from)
 end
 
 -- Returns the receipt that `refund` needs: when the bucket would be empty.
-function bucket.charge(key, rule, counter, amount)
+function bucket.charge(key, rule, counter, amount, warm_up)
   -- The service's bucket starts to leak when the first request reaches it, a little after now.
-  local empty = counter.ends <= now + rule.margin
-  fill_to(rule, counter, bucket.used(key, rule, counter) + amount, empty and now + rule.margin or now)
+  local lag = counter.ends <= now + rule.margin and rule.margin or 0
+  if not counter.time then lag = lag + floor(min(warm_up, rule.burst * rule.period / rule.count / 10)) end
+  fill_to(rule, counter, bucket.used(key, rule, counter) + amount, now + lag)
   return counter.ends
 end
 

@@ -13,7 +13,7 @@ local function call(waiter, turn, lane, claims)
   for _, claim in ipairs(claims or {}) do reserve(waiter, claim) end
   set_timer('waiter:' .. waiter.id, turn + (lane and GRACE or request.lease))
   if waiter.lock then announce_lock(waiter.lock) end
-  calls[#calls + 1] = waiter
+  calls[#calls + 1], budget = waiter, budget - 1 - #waiter.message / BYTES_A_UNIT
 end
 
 -- Whether a turn at `at` is close enough to call now, and if not, when to look again. An early

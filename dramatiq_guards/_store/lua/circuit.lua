@@ -3,12 +3,11 @@ local circuit = {}
 
 function circuit.ready_at(_, state, place)
   if not state.open_until then return now end
-  if state.open_until > now then return state.open_until end
-  local probes, probe_end = holders_of(state)
-  if probes > 0 then return probe_end end
   -- The oldest message probes. If its delay queue is slow, any that has waited may.
   local overdue = place.returned and now > state.open_until + 2000
-  return (state.reserved and place.share > 0 and not overdue) and NEVER or now
+  if state.reserved and place.share > 0 and not overdue then return NEVER end
+  local probes, probe_end = holders_of(state)
+  return max(state.open_until, probes > 0 and probe_end or now)
 end
 
 function circuit.take(claim, _, result)

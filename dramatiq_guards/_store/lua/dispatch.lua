@@ -47,7 +47,7 @@ function operations.dispatch()
   take_receipts()
   budget = request.budget
   local timer, at = entry_at('due', 0)
-  while timer and at <= now and budget > 0 do
+  while timer and at <= now and budget > 0 and bytes_read < MOST_BYTES do
     clear_timer(timer)
     serve(timer)
     budget = budget - 0.5
@@ -87,7 +87,7 @@ function operations.review()
   for index = 1, #page[2], 2 do
     local lane = lanes.get(page[2][index])
     if lane.stamp ~= request.stamps[lane.actor] and entry_at('lane:' .. lane.id, 0) then
-      lanes.put(lane).scout = true
+      lanes.put(lane).scouting = true
       wake('lane:' .. lane.id, now)
     end
   end

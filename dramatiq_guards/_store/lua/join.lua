@@ -21,8 +21,9 @@ local function update_lane(lane)
     sizes[index] = rule.count .. '/' .. rule.period .. '/' .. (rule.burst or '')
   end)
   sizes = table.concat(sizes, ' ')
-  if lane.sizes and lane.sizes ~= sizes then wake('lane:' .. lane.id, now) end
-  lane.claims, lane.sizes, lane.stamp, lane.outdated = decode(encode(lane_claims)), sizes, request.stamp, nil
+  if lane.scouting or (lane.sizes and lane.sizes ~= sizes) then wake('lane:' .. lane.id, now) end
+  lane.claims, lane.sizes, lane.stamp = decode(encode(lane_claims)), sizes, request.stamp
+  lane.outdated, lane.scouting = nil, nil
   return lanes.put(lane)
 end
 
@@ -30,7 +31,7 @@ end
 local function note_return(waiter)
   if waiter and waiter.lane and waiter.lane ~= lane_id then
     local old = lanes.put(lanes.get(waiter.lane))
-    old.outdated, old.missing = true, 0
+    old.outdated, old.scouting, old.missing = true, nil, 0
     wake('lane:' .. old.id, now)
   end
   local lane = lanes.get(lane_id)

@@ -46,7 +46,7 @@ end
 
 -- A queue that does not deliver gets one more message now and then, not the whole lane.
 local function is_stalled(lane)
-  if lane.missing < MOST_MISSING then return lane.awaited >= MOST_AWAITED end
+  if lane.missing < MOST_MISSING then return lane.awaited >= (lane.scouting and 1 or MOST_AWAITED) end
   if lane.awaited > 0 then return true end
   if lane.resume > now then wake('lane:' .. lane.id, lane.resume) return true end
   lane.rest = min(2 * (lane.rest or GRACE), request.lease - GRACE)
@@ -84,8 +84,9 @@ local function advance(lane)
     lane.stalled = id and is_stalled(lane) or nil
     if not id or lane.stalled then return unpark(lane) end
 
-    -- An outdated lane's limits cannot be trusted: its messages go and ask the running code.
-    local waiter, unchecked = waiters.get(id), lane.outdated or lane.scout
+    -- A deploy has changed an outdated lane's limits, and may have changed a scouting one's. Its
+    -- messages go and ask the running code.
+    local waiter, unchecked = waiters.get(id), lane.outdated or lane.scouting
     local slowest, at, queued = nil, now, nil
     if not unchecked then slowest, at, queued = obstacles(lane, waiter) end
     local near = at <= now + request.lead
@@ -99,8 +100,7 @@ local function advance(lane)
       park(lane, slowest.key, ticket, is_starving(lane, slowest, at))
       return wake('key:' .. slowest.key, again)
     end
-    budget = budget - 1
-    lane.scout, lane.moves = nil, 0
+    lane.moves = 0
     call(waiter, at, lane, not unchecked and lane.claims)
   end
 end

@@ -11,7 +11,7 @@ local function counter_of(key, rule)
   return counter and counter.ends > now and counter or nil
 end
 
-local function charge(key, rule, amount)
+local function charge(key, rule, amount, warm_up)
   local state = edit_state(key)
   local counter = counter_of(key, rule) or {amount = 0, ends = 0}
   state.counters = state.counters or {}
@@ -19,7 +19,7 @@ local function charge(key, rule, amount)
   -- Kept so that the state can be shown without the program's options.
   counter.count, counter.period = rule.count, rule.period
   counter.margin, counter.burst = rule.margin, rule.burst
-  return meter_of(rule).charge(key, rule, counter, amount)
+  return meter_of(rule).charge(key, rule, counter, amount, warm_up or 0)
 end
 
 -- The quota reserved by messages that come before this one.
@@ -46,8 +46,10 @@ function rate.ready_at(claim, state, place)
 end
 
 function rate.take(claim, receipts)
+  -- The first requests on an idle key must open their connections, so they count as a little later.
+  local warm_up = not request.ticket and request.warm_up
   for _, rule in ipairs(claim.rules) do
-    receipts[#receipts + 1] = charge(claim.key, rule, rule.cost)
+    receipts[#receipts + 1] = charge(claim.key, rule, rule.cost, warm_up)
   end
 end
 

@@ -34,12 +34,13 @@ end
 
 -- The work that a script may still do, in rough units of one waiter. It keeps every script short.
 local budget = 0
+local bytes_read, BYTES_A_UNIT, MOST_BYTES = 0, 20000, 500000
 
 local waiters = table_of('waiters', function(id, stored)
   local split = string.find(stored, '\n', 1, true)
   local waiter = decode(split and string.sub(stored, 1, split - 1) or stored)
   waiter.id, waiter.message = id, split and string.sub(stored, split + 1)
-  budget = budget - #stored / 20000
+  bytes_read = bytes_read + #stored
   return waiter
 end, function(waiter)
   local id, message = waiter.id, waiter.message

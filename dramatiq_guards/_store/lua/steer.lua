@@ -28,8 +28,7 @@ end
 -- Works through as many of the ids as one short script may, and says how many that was.
 local function for_each_waiter(change)
   local done, changed = 0, 0
-  budget = #request.ids
-  while done < #request.ids and budget > 0 do
+  while done < #request.ids and bytes_read < MOST_BYTES do
     done = done + 1
     local waiter = waiters.get(request.ids[done])
     if waiter and change(waiter) then changed = changed + 1 end

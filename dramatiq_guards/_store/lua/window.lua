@@ -85,11 +85,11 @@ local function log_newest(key, rule, counter)
 end
 
 -- Returns the receipt that `refund` needs.
-function window.charge(key, rule, counter, amount)
+function window.charge(key, rule, counter, amount, warm_up)
   if counter.time and slot_of(rule, now) > slot_of(rule, counter.time) then
     log_newest(key, rule, counter)
   end
-  counter.time = max(counter.time or now, now)
+  counter.time = max(counter.time or now + floor(min(warm_up, rule.period / 10)), now)
   counter.amount = counter.amount + amount
   counter.ends = counter.time + rule.period + rule.margin
   return counter.time

@@ -1,0 +1,113 @@
+import os
+from contextlib import ExitStack
+
+import dramatiq
+import pytest
+from dramatiq import Worker, middleware
+from dramatiq.brokers.redis import RedisBroker
+from dramatiq.brokers.stub import StubBroker
+from dramatiq.results import Results
+from dramatiq.results.backends import StubBackend
+from support.fleet import Fleet
+from support.servers import RedisServer
+
+from dramatiq_guards import Control, install
+from dramatiq_guards.testing import GuardTester
+
+pytest_plugins = ["pytester"]
+
+
+@pytest.fixture(autouse=True)
+def no_outside_settings(monkeypatch):
+    for name in os.environ.copy():
+        if name.upper().startswith("DRAMATIQ_GUARDS_"):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def cleanup():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def redis_server(cleanup):
+    return cleanup.enter_context(RedisServer())
+
+
+def usual_middleware():
+    kinds = ("AgeLimit", "TimeLimit", "Callbacks", "Pipelines", "Retries", "CurrentMessage")
+    return [*(getattr(middleware, kind)() for kind in kinds), Results(backend=StubBackend())]
+
+
+@pytest.fixture
+def stub():
+    """Makes the global broker a StubBroker with no guards yet."""
+    broker = StubBroker(middleware=usual_middleware())
+    dramatiq.set_broker(broker)
+    return broker
+
+
+@pytest.fixture
+def start(stub, cleanup):
+    """Starts a GuardTester with the given settings. Its clock can travel."""
+
+    def start(**settings):
+        install(stub, **settings)
+        return cleanup.enter_context(GuardTester(stub))
+
+    return start
+
+
+class App(dramatiq.Middleware):
+    """A guarded broker in this process, on the real clock."""
+
+    def __init__(self, broker, cleanup, **settings):
+        self.broker, self._cleanup = broker, cleanup
+        self.events, self.pickups, self.dead, self._workers = [], [], [], []
+        broker.add_middleware(self, before=middleware.AgeLimit)
+        install(broker, on_event=self.events.append, **settings)
+        dramatiq.set_broker(broker)
+        self.control = Control(broker)
+        cleanup.callback(self.stop)
+
+    def before_process_message(self, broker, message):
+        self.pickups.append(message.actor_name)
+
+    def after_nack(self, broker, message):
+        self.dead.append(message)
+
+    def work(self, threads=4, **options):
+        self._workers.append(worker := Worker(self.broker, worker_threads=threads, worker_timeout=20, **options))
+        worker.start()
+        return worker
+
+    def stop(self):
+        while self._workers:
+            self._workers.pop().stop(timeout=5000)
+
+    def count(self, kind):
+        return sum(event.kind == kind for event in self.events)
+
+
+@pytest.fixture
+def on_redis(redis_server, cleanup):
+    """Makes an App on a RedisBroker. Each call is another deploy on the same Redis."""
+    return lambda **settings: App(RedisBroker(url=redis_server.url, middleware=usual_middleware()), cleanup, **settings)
+
+
+@pytest.fixture(params=["redis", "redis, waiting in the broker", "stub"])
+def anywhere(request, cleanup):
+    """Makes an App for each way of waiting."""
+    if request.param == "stub":
+        return lambda **settings: App(StubBroker(middleware=usual_middleware()), cleanup, **settings)
+    make = request.getfixturevalue("on_redis")
+    return lambda **settings: make(waiting="store" if request.param == "redis" else "broker", **settings)
+
+
+@pytest.fixture
+def fleet(tmp_path, redis_server, cleanup):
+    """Makes a Fleet for an app's source, by default on this test's Redis."""
+    return lambda source, url=None, **variables: cleanup.enter_context(
+        Fleet(tmp_path, source, url or redis_server.url, **variables)
+    )

@@ -1,0 +1,174 @@
+"""The ways that people run Dramatiq, and the middleware that they run it with."""
+
+import os
+import re
+import sys
+import urllib.request
+from pathlib import Path
+
+import pytest
+from support import most_at_once, most_in_window, wait_until
+from support.servers import free_port
+
+OPTIONS = 'rate_limit=Limit("20/s", cost=2), overlap_key="{key}", exception_threshold=5, max_retries=1'
+
+FUNCTION = f"""
+    broker = make_broker()
+
+    @dramatiq.actor({OPTIONS})
+    def job(key):
+        with span(key=key):
+            time.sleep(0.02)
+            settle(1)
+"""
+
+COROUTINE = f"""
+    import asyncio
+
+    broker = make_broker([dramatiq.middleware.AsyncIO()])
+
+    @dramatiq.actor({OPTIONS})
+    async def job(key):
+        with span(key=key):
+            await asyncio.sleep(0.02)
+            settle(1)
+"""
+
+CLASS = f"""
+    broker = make_broker()
+
+    class job(dramatiq.GenericActor):
+        class Meta:
+            {OPTIONS.replace("2), ", "2); ").replace('}", ', '}"; ').replace("5, ", "5; ")}
+
+        def perform(self, key):
+            with span(key=key):
+                time.sleep(0.02)
+                settle(1)
+"""
+
+GEVENT = (str(Path(sys.executable).with_name("dramatiq-gevent")),)
+FORK = (
+    "-c",
+    "import multiprocessing, sys, app, dramatiq.cli as cli; multiprocessing.set_start_method('fork');"
+    "app.Control(app.broker).status(); sys.exit(cli.main())",
+)
+
+
+@pytest.mark.parametrize(
+    "source, arguments, command",
+    [
+        (COROUTINE, (), ("-m", "dramatiq")),
+        (CLASS, (), ("-m", "dramatiq")),
+        (FUNCTION, ("--use-spawn",), ("-m", "dramatiq")),
+        (FUNCTION, (), FORK),
+        (FUNCTION, (), GEVENT),
+    ],
+    ids=["async", "GenericActor", "spawn", "fork after the store was used", "gevent"],
+)
+def test_the_guards_hold(fleet, source, arguments, command):
+    workers = fleet(source)
+    workers.start(2, 8, *arguments, command=command)
+    workers.run("for number in range(60): job.send(number % 4)")
+    runs = workers.wait_for("run", 60)
+    assert 10 < most_in_window([run["start"] for run in runs], 1) <= 20
+    assert all(most_at_once([(r["start"], r["end"]) for r in runs if r["key"] == key]) == 1 for key in range(4))
+    assert not re.search("WARNING|ERROR|CRITICAL", workers.log), workers.log
+
+
+def test_django_with_the_guards_listed_as_strings(fleet):
+    workers = fleet("", DJANGO_SETTINGS_MODULE="settings", DRAMATIQ_GUARDS_LIMIT_BILLING="1/hour")
+    workers.environment["PYTHONPATH"] += os.pathsep + str(Path(__file__).with_name("django_project"))
+
+    def in_django(code):
+        setup = "import django; django.setup(); from shop.tasks import *; from django_dramatiq.models import Task\n"
+        return workers.run(setup + code).strip()
+
+    assert workers.python("-m", "django", "migrate").returncode == 0
+    workers.start(1, 1, app="django_dramatiq.setup shop.tasks")
+    in_django("charge.send(1), charge.send(2)")
+    wait_until(lambda: in_django("print(sorted(t.status for t in Task.tasks.all()))") == "['delayed', 'done']")
+    reset = workers.python("-m", "dramatiq_guards", "reset", "django_dramatiq.setup", "billing")
+    assert reset.returncode == 0, reset.stderr
+    results = "print(sorted(t.message.get_result(block=True) for t in Task.tasks.all()))"
+    assert in_django(results) == "[2, 4]"
+
+
+def test_prometheus_serves_the_guards_metrics_and_counts_no_error(fleet, tmp_path):
+    port = free_port()
+    workers = fleet(
+        """
+        from dramatiq.middleware.prometheus import Prometheus
+
+        broker = make_broker()
+        broker.add_middleware(Prometheus())
+
+        @dramatiq.actor(rate_limit=Limit("1/hour", by="{key}"))
+        def waits(key): pass
+
+        @dramatiq.actor(rate_limit="1/200ms")
+        def soon(): pass
+
+        @dramatiq.actor(rate_limit="1/hour", rate_limit_release=DROP)
+        def drops(): pass
+
+        @dramatiq.actor(exception_threshold=1, exception_backoff="1h")
+        def fails(): raise OSError
+        """,
+        dramatiq_prom_host="127.0.0.1",
+        dramatiq_prom_port=str(port),
+        dramatiq_prom_db=str(tmp_path / "metrics"),
+    )
+    workers.start()
+    workers.run("for n in range(60): waits.send(n // 3)\nfor n in range(3): drops.send(), soon.send()\nfails.send()")
+    expected = {
+        'dramatiq_guards_releases_total{actor_name="waits",guard="RateLimited"} 40.0',
+        'dramatiq_guards_drops_total{actor_name="drops",guard="RateLimited"} 2.0',
+        'dramatiq_guards_exceptions_total{actor_name="fails",guard="ThrottlesExceptions"} 1.0',
+        'dramatiq_guards_wait_seconds_count{actor_name="soon"} 2.0',
+        'dramatiq_guards_messages_waiting{actor_name="waits"} 40.0',
+        "dramatiq_guards_open_circuits 1.0",
+    }
+
+    def complete_page():
+        try:
+            page = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://127.0.0.1:{port}")
+        except OSError:
+            return None
+        lines = page.read().decode().splitlines()
+        return expected <= set(lines) and lines
+
+    lines = wait_until(complete_page, interval=0.3)
+    assert not [line for line in lines if line.startswith("dramatiq_message_errors_total") or "key=" in line]
+    assert {line.split()[-1] for line in lines if line.startswith("dramatiq_messages_inprogress")} == {"0.0"}
+
+
+def test_sentry_sees_counted_exceptions_and_no_releases(fleet):
+    workers = fleet("""
+        import sentry_sdk
+        from sentry_sdk.integrations.dramatiq import DramatiqIntegration
+        from sentry_sdk.integrations.logging import LoggingIntegration
+
+        class InMemory(sentry_sdk.transport.Transport):
+            def capture_envelope(self, envelope):
+                if event := envelope.get_event():
+                    record("sentry", error=event.get("exception", {"values": [{}]})["values"][-1].get("type"))
+
+        logging = LoggingIntegration(event_level=int(os.environ.get("EVENT_LEVEL", 0)) or None)
+        sentry_sdk.init("http://key@127.0.0.1:1/1", transport=InMemory, integrations=[DramatiqIntegration(), logging])
+        broker = make_broker()
+
+        @dramatiq.actor(rate_limit="2/200ms", exception_threshold=5, exception_backoff=0)
+        def job(number):
+            if number in (3, 4) and once(f"refused {number}"):
+                raise ConnectionError() if number == 3 else RetryAfter("10ms")
+            record("run")
+    """)
+    for round, level in enumerate(("0", "40"), 1):
+        for number in (3, 4):
+            (workers.folder / f"refused {number}").unlink(missing_ok=True)
+        group = workers.start(1, EVENT_LEVEL=level)
+        workers.run("for number in range(10): job.send(number)")
+        workers.wait_for("run", 10 * round)
+        workers.stop(group)
+        assert [each["error"] for each in workers.records("sentry")] == ["ConnectionError"] * round

@@ -1,0 +1,169 @@
+"""A Redis that is killed, frozen, full or forgetful."""
+
+import re
+import time
+
+import dramatiq
+import pytest
+from support import most_at_once, most_in_window, wait_until
+from support.proxy import Proxy
+from support.servers import RedisServer
+
+APP = """
+    broker = make_broker(lease="2s")
+
+    @dramatiq.actor(rate_limit="20/s", overlap_key=lambda number: number % 8, exception_threshold=5, max_retries=1)
+    def job(number):
+        with span(number=number):
+            time.sleep(0.01)
+
+    @dramatiq.actor
+    def plain():
+        record("plain")
+"""
+
+OUTAGES = {
+    "killed": (RedisServer.kill, RedisServer.start),
+    "frozen": (RedisServer.freeze, RedisServer.thaw),
+    "full": (lambda s: s.client.config_set("maxmemory", 1), lambda s: s.client.config_set("maxmemory", 0)),
+}
+
+
+def numbers(runs):
+    return sorted(run["number"] for run in runs)
+
+
+@pytest.mark.parametrize("outage", OUTAGES)
+def test_hold_runs_nothing_costs_nothing_and_logs_once(fleet, cleanup, outage):
+    store, (begin, end) = cleanup.enter_context(RedisServer()), OUTAGES[outage]
+    workers = fleet(
+        APP.replace("max_retries=1", "max_retries=0").replace("% 8", ""), DRAMATIQ_GUARDS_REDIS_URL=store.url
+    )
+    workers.start(1)
+    begin(store)
+    workers.run("for number in range(20): job.send(number)\nplain.send()")
+    workers.wait_for("plain")
+    workers.wait_for("store_error", 41)
+    assert workers.records("start") == []
+    end(store)
+    runs = workers.wait_for("run", 20)
+    assert [(run["number"], run["attempt"]) for run in sorted(runs, key=lambda run: run["number"])] == [
+        (number, 1) for number in range(20)
+    ]
+    assert len(re.findall("ERROR|WARNING|CRITICAL", workers.log)) == 1
+    assert "store is unavailable" in workers.log
+
+
+@pytest.mark.parametrize("outage", OUTAGES)
+def test_run_goes_on_without_the_store(fleet, cleanup, outage):
+    store = cleanup.enter_context(RedisServer())
+    workers = fleet(APP, DRAMATIQ_GUARDS_REDIS_URL=store.url, DRAMATIQ_GUARDS_ON_STORE_ERROR="run")
+    workers.start(1)
+    OUTAGES[outage][0](store)
+    workers.run("for number in range(50): job.send(number)")
+    assert numbers(workers.wait_for("run", 50)) == list(range(50))
+
+
+def test_a_separate_store_that_loses_its_data_loses_no_message(fleet, cleanup):
+    store = cleanup.enter_context(RedisServer())
+    workers = fleet(APP, DRAMATIQ_GUARDS_REDIS_URL=store.url)
+    workers.start()
+    workers.run("for number in range(80): job.send(number)")
+    workers.wait_for("run", 25)
+    store.kill()
+    store.start()
+    assert numbers(workers.wait_for("run", 80)) == list(range(80))
+    assert workers.records("dead") == []
+
+
+@pytest.mark.parametrize("outage", [*OUTAGES, "scripts flushed"])
+def test_lines_survive_an_outage_of_the_brokers_own_redis(fleet, cleanup, outage):
+    server = cleanup.enter_context(RedisServer(durable=True))
+    begin, end = OUTAGES.get(outage) or (lambda s: s.client.script_flush(),) * 2
+    workers = fleet(APP, server.url)
+    workers.start()
+    workers.run("for number in range(100): job.send(number)")
+    workers.wait_for("run", 30)
+    begin(server)
+    time.sleep(3)
+    end(server)
+    wait_until(lambda: len(set(numbers(workers.records("run")))) == 100, 60)
+    runs = workers.records("run")
+    assert most_in_window([run["start"] for run in runs], 1) <= 20
+    assert all(most_at_once([(r["start"], r["end"]) for r in runs if r["number"] % 8 == key]) == 1 for key in range(8))
+    assert workers.records("dead") == []
+    assert workers.log.count("store is unavailable") <= 2
+
+
+@pytest.mark.parametrize("ending", ["raise ValueError", "raise RetryAfter('100ms')", "raise ConnectionError"])
+def test_a_message_is_not_acknowledged_until_its_next_copy_is_safe(fleet, cleanup, ending):
+    server = cleanup.enter_context(RedisServer(durable=True))
+    workers = fleet(
+        f"""
+        broker = make_broker()
+
+        @dramatiq.actor(rate_limit="9/s", exception_threshold=5, exception_when=ConnectionError,
+                        exception_backoff="100ms", max_backoff=100)
+        def job():
+            with span():
+                if once("first"):
+                    while not Path("redis is down").exists():
+                        time.sleep(0.01)
+                    {ending}
+        """,
+        server.url,
+    )
+    workers.start(1)
+    workers.run("job.send()")
+    workers.wait_for("start")
+    server.kill()
+    workers.touch("redis is down")
+    time.sleep(1)
+    server.start()
+    assert workers.wait_for("run")[0]["attempt"] == 2
+
+
+@pytest.fixture
+def proxy(redis_server, cleanup):
+    return cleanup.enter_context(Proxy(redis_server.port))
+
+
+def test_a_script_repeated_after_a_lost_reply_takes_effect_once(on_redis, proxy):
+    app, calls, seen = on_redis(url=proxy.url, waiting="store", lease="2s"), [], set()
+
+    @dramatiq.actor(rate_limit="7/hour", overlap_key=True, exception_threshold=2, exception_backoff=0, max_retries=5)
+    def job(number):
+        calls.append(number)
+        assert len(calls) != 3
+
+    app.work()
+    job.send("warm up")
+    wait_until(lambda: calls and len(app.control.status()) == 1)
+    proxy.loses_reply = lambda request: b'"token"' in request and not (request in seen or seen.add(request))
+    for number in range(5):
+        job.send(number)
+    wait_until(lambda: len(calls) == 7 and not app.control.count())
+    assert len(seen) >= 12 and set(calls[1:]) == set(range(5))
+    assert app.control.status(guard="rate")[0].quotas[0].used == 7
+    assert [app.count(kind) for kind in ("circuit_opened", "lease_lost", "store_error")] == [0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    "options, round_trips",
+    [
+        ({}, 0),
+        ({"rate_limit": "9999/hour"}, 1),
+        ({"overlap_key": True}, 2),
+        ({"exception_threshold": 5}, 1),
+        ({"rate_limit": "9999/hour", "overlap_key": True, "exception_threshold": 5}, 2),
+    ],
+)
+def test_round_trips_of_a_message_that_is_not_blocked(on_redis, proxy, options, round_trips):
+    app = on_redis(url=proxy.url)
+    job = dramatiq.actor(lambda: None, actor_name="job", **options)
+    for _ in range(100):
+        job.send()
+    app.work(threads=1)
+    app.broker.join("default")
+    # A run that the machine stalls may report its success to the circuit.
+    assert 100 * round_trips <= sum(b'"token"' in request for request in proxy.requests) <= 100 * round_trips + 5

@@ -1,0 +1,92 @@
+"""The fixtures of dramatiq_guards.testing."""
+
+import dramatiq
+import freezegun
+import pytest
+from dramatiq import QueueJoinTimeout
+
+
+@pytest.fixture
+def ran(guards):
+    return []
+
+
+@pytest.fixture
+def hourly(ran):
+    return dramatiq.actor(lambda: ran.append(1), actor_name="hourly", rate_limit="1/hour")
+
+
+def test_travel_runs_each_message_when_it_falls_due(guards, hourly, ran):
+    for _ in range(6):
+        hourly.send()
+    guards.travel("59min")
+    assert len(ran) == 1
+    guards.travel("1min")
+    assert len(ran) == 2
+    guards.travel("3h")
+    assert len(ran) == 5
+
+
+def test_a_tests_own_freezegun_works_too(guards, hourly, ran):
+    with freezegun.freeze_time("2030-05-05") as clock:
+        hourly.send(), hourly.send()
+        guards.run_due()
+        assert len(ran) == 1
+        clock.tick(3601)
+        guards.join()
+        assert len(ran) == 2
+
+
+def test_join_waits_for_lines_and_says_what_is_left(guards, hourly, ran):
+    quick = dramatiq.actor(lambda: ran.append(1), actor_name="quick", rate_limit="1/50ms")
+    for _ in range(4):
+        quick.send()
+    guards.join()
+    assert len(ran) == 4
+    hourly.send(), hourly.send()
+    guards.run_due()
+    with pytest.raises(QueueJoinTimeout, match="1 on '@hourly'"):
+        guards.join(timeout="50ms")
+
+
+def test_reset_forgets_everything(guards, hourly, ran):
+    hourly.send(), hourly.send(), hourly.send_with_options(delay=5000)
+    guards.run_due()
+    guards.reset()
+    hourly.send()
+    guards.join()
+    assert (len(ran), guards.events) == (2, [])
+
+
+def test_the_switch_runs_actors_unguarded(guards, hourly, ran):
+    hourly.send(), hourly.send()
+    guards.run_due()
+    with guards.disabled():
+        hourly.send()
+    assert len(ran) == 3
+    hourly.send()
+    guards.run_due()
+    assert len(ran) == 3
+
+
+def test_an_apps_own_broker_is_used_and_each_test_starts_clean(pytester, monkeypatch):
+    # The tester must never touch a real store, even if one is configured.
+    monkeypatch.setenv("DRAMATIQ_GUARDS_REDIS_URL", "redis://127.0.0.1:1")
+    pytester.makeconftest('pytest_plugins = ["dramatiq_guards.testing"]')
+    pytester.makepyfile("""
+        import dramatiq, dramatiq_guards, pytest
+        from dramatiq.brokers.stub import StubBroker
+
+        dramatiq.set_broker(broker := StubBroker())
+        dramatiq_guards.install(broker, limiters={"api": "1/hour"})
+
+        @dramatiq.actor(rate_limit="api")
+        def job(): pass
+
+        @pytest.mark.parametrize("round", range(3))
+        def test_one_waits(guards, round):
+            job.send(), job.send(), job.send()
+            guards.travel("1h")
+            assert guards.control.count() == 1
+    """)
+    pytester.runpytest_subprocess().assert_outcomes(passed=3)
