@@ -16,6 +16,7 @@ import freezegun
 import pytest
 from dramatiq import Broker, Message, Middleware, QueueJoinTimeout, Worker
 from dramatiq.brokers.stub import StubBroker
+from dramatiq.middleware import default_middleware
 
 from . import _values as values
 from ._control import Control
@@ -177,7 +178,8 @@ def guarded_broker() -> Iterator[Broker]:
     if isinstance(previous, StubBroker) and any(isinstance(each, Guard) for each in previous.middleware):
         yield previous
         return
-    broker = StubBroker()
+    # Dramatiq 1 has Prometheus among its defaults, and that works only under the dramatiq command.
+    broker = StubBroker(middleware=[kind() for kind in default_middleware if kind.__name__ != "Prometheus"])
     install(broker)
     dramatiq.set_broker(broker)
     yield broker

@@ -11,13 +11,14 @@ from collections import Counter
 
 import dramatiq
 from dramatiq.brokers.stub import StubBroker
+from dramatiq.middleware import Retries
 
 from dramatiq_guards import install
 
 LISTINGS, QUOTA = 60, 20
 
 events = []
-broker = StubBroker()
+broker = StubBroker(middleware=[Retries()])
 install(broker, limiters={"geocoding": f"{QUOTA}/s"}, waiting="store", on_event=events.append)
 dramatiq.set_broker(broker)
 

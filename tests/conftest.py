@@ -22,6 +22,7 @@ def no_outside_settings(monkeypatch):
     for name in os.environ.copy():
         if name.upper().startswith("DRAMATIQ_GUARDS_"):
             monkeypatch.delenv(name)
+    monkeypatch.setattr(dramatiq.broker, "global_broker", None)
 
 
 @pytest.fixture
@@ -79,6 +80,9 @@ class App(dramatiq.Middleware):
 
     def work(self, threads=4, **options):
         self._workers.append(worker := Worker(self.broker, worker_threads=threads, worker_timeout=20, **options))
+        if threads == 1:
+            # Dramatiq 1.17 shuffles the messages that a worker has prefetched.
+            worker.queue_prefetch = 1
         worker.start()
         return worker
 

@@ -55,8 +55,9 @@ def test_with_no_retries_the_first_release_is_fatal_and_everyone_hears_once(anyw
     options = {"on_failure": "failed", "on_retry_exhausted": "exhausted", "store_results": True}
     job = dramatiq.actor(lambda tag: ran.append(tag), actor_name="job", rate_limit="1/hour", max_retries=0, **options)
     job.send("first")
-    second = job.send("secret argument")
     app.work(threads=1)
+    wait_until(lambda: ran)
+    second = job.send("secret argument")
     wait_until(lambda: failures and exhausted and app.dead)
     with pytest.raises(ResultFailure, match="MaxAttemptsExceeded"):
         second.get_result(block=True)

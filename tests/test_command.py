@@ -141,7 +141,7 @@ def test_release_is_the_way_to_uninstall(fleet):
         def job(number):
             record("run", number=number)
     """
-    workers = fleet(source)
+    workers = fleet(source, dramatiq_queue_prefetch="1")
     group = workers.start(1, 1)
     workers.run("for number in range(130): job.send(number)")
     workers.wait_for("released", 129)

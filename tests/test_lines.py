@@ -193,7 +193,7 @@ def test_a_waiting_message_never_expires(on_redis, redis_server):
     app.work()
     wait_until(lambda: app.count("released") == 2)
     app.stop()
-    for key in redis_server.client.keys():
+    for key in redis_server.client.keys("*"):
         if redis_server.client.pttl(key) > 0:
             redis_server.client.delete(key)
     app.control.resume("@job")

@@ -170,7 +170,7 @@ class World:
             delay = self.random.choice([0, 10, 40] + [2000, 7000] * self.faults)
             self.in_broker.append((self.clock.now + delay, self.messages[call.id]))
             self.receipts.append(call.receipt("sent"))
-        return reply.get("due_in")
+        return reply.get("next_timer")
 
     def step(self):
         now = self.clock.now

@@ -67,7 +67,7 @@ def _negotiate(job: Job) -> None:
 def _ask(job: Job, message: bytes = b"", **fields: Any) -> Reply:
     runtime, was_holding = job.runtime, job.holding
     # Until the answer is read, assume the worst: that the store gave us the lock.
-    job.holding = any(claim.kind != "rate" for claim in job.claims)
+    job.holding = job.plan.may_hold
     asked = time.perf_counter()
     reply = runtime.store.ask(
         "admit",
@@ -77,7 +77,7 @@ def _ask(job: Job, message: bytes = b"", **fields: Any) -> Reply:
         token=job.token,
         ticket=job.ticket,
         actor=job.plan.actor.actor_name,
-        queue=job.message.queue_name,
+        queue=job.queue_name,
         deadline=job.attempts.deadline,
         books=runtime.waits_in_broker or None,
         stamp=job.plan.stamp if job.expected or fields else None,

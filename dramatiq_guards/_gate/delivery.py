@@ -48,13 +48,13 @@ class Delivery:
 
     def run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.entered = True
-        plan = self.gate.plan_for(self.actor)
-        if plan.guarded or not _GUARD_OPTIONS.isdisjoint(self.message.options):
-            return execute(*self._take_up(plan), partial(function, *args, **kwargs))
+        plan, options = self.gate.plan_for(self.actor), self.message.options
+        if plan.guarded or not _GUARD_OPTIONS.isdisjoint(options):
+            return execute(*self._take_up(plan, options), partial(function, *args, **kwargs))
         try:
             return function(*args, **kwargs)
         except RetryAfter as retry:
-            retry_later(*self._take_up(plan), retry)
+            retry_later(*self._take_up(plan, options), retry)
 
     def is_retried_as(self, message: Message[Any]) -> bool:
         return self.retrying and message.message_id == self.message.message_id
@@ -71,11 +71,10 @@ class Delivery:
                 job.next_copy = NextCopy(retry, self.retry_delay, None)
             hand_over(self.actor.broker, job)
 
-    def _take_up(self, plan: Plan) -> tuple[Job, Holding]:
-        options = self.actor.options
-        if type(options.get("retry_when")) is not SharedBudget and retries_of(self.actor):
-            options["retry_when"] = SharedBudget(self.actor)
-        self.job = Job(self.gate.runtime, plan, self.message)
+    def _take_up(self, plan: Plan, options: dict[str, Any]) -> tuple[Job, Holding]:
+        if type(self.actor.options.get("retry_when")) is not SharedBudget and retries_of(self.actor):
+            self.actor.options["retry_when"] = SharedBudget(self.actor)
+        self.job = Job(self.gate.runtime, plan, self.message, options)
         self.holding = Holding(self.job)
         return self.job, self.holding
 

@@ -87,7 +87,7 @@ class Dispatcher(Background):
         if reply.get("review"):
             store.ask("dispatch.review", stamps=self._stamps())
             return 0
-        due_in = reply.get("due_in")
+        due_in = reply.get("next_timer")
         if reply["calls"]:
             self._last_call = began
         self._hasten_consumers(0 if began - self._last_call < 1 else due_in)

@@ -98,7 +98,7 @@ class Gate(Middleware):
     def before_ack(self, broker: Broker, message: MessageProxy) -> None:
         # No time limit or shutdown interrupts this hook.
         delivery = current.get()
-        if delivery and delivery.job and delivery.message is message:
+        if delivery and delivery.entered and delivery.message is message:
             delivery.close()
         elif NOTE in (options := message.options) and "id" in options[NOTE] and "eta" not in options:
             # It was skipped or its actor is gone, so its turn can pass on at once.

@@ -84,8 +84,7 @@ class Holding:
             return
         outcome = self._outcome = self._outcome or outcome
         job.runtime.keeper.stop_renewing(job.token)
-        if self._has_news(outcome):
-            claims = [claim for claim in job.claims if claim.kind != "rate"]
+        if self._has_news(outcome) and (claims := [claim for claim in job.claims if claim.kind != "rate"]):
             reply = job.runtime.keeper.insist("finish", claims, token=job.token, outcome=outcome) or {}
             job.holding = False
             if "lost" in reply and job.start:

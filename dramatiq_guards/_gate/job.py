@@ -43,9 +43,9 @@ class Job:
     #: What the store said when the message started.
     start: dict[str, Any] | None = None
 
-    def __init__(self, runtime: Runtime, plan: Plan, message: MessageProxy) -> None:
+    def __init__(self, runtime: Runtime, plan: Plan, message: MessageProxy, options: dict[str, Any]) -> None:
         self.runtime, self.plan, self.message = runtime, plan, message
-        self.options = options = message.options
+        self.options, self.queue_name = options, message.queue_name
         self.attempts = Attempts(plan.actor, options)
         self.token = runtime.new_token()
         # A place in line belongs to this delivery: a later retry must not inherit it.

@@ -74,6 +74,7 @@ class Plan:
         self.enabled: bool = settings["enabled"]
         self.demands = {demand.kind: demand for demand in demands if self.enabled}
         self.guarded = self.enabled and bool(demands or ATTEMPT_OPTIONS & options.given.keys())
+        self.may_hold = bool(self.demands.keys() - {"rate"})
         self.has_deadline = self.guarded and options.is_on("retry_until")
 
     def for_message(self, message_options: Mapping[str, Any]) -> "Plan":

@@ -1,10 +1,8 @@
 """Claims, as the store's scripts read them."""
 
-import json
 from collections.abc import Sequence
+from json.encoder import encode_basestring_ascii as quote
 from typing import NamedTuple
-
-quote = json.JSONEncoder().encode
 
 
 class Rule(NamedTuple):
@@ -25,7 +23,7 @@ class Rule(NamedTuple):
     def margin(self) -> int:
         """Added to the window, because an actor's request follows its start by a few uneven milliseconds."""
         span = self.period * self.capacity / self.starts
-        return round(min(max(span / 200, 20), 250, span / 10))
+        return round(min(max(span / 50, 20), 250, span / 10))
 
     def encode(self) -> str:
         burst = f',"burst":{self.burst}' if self.burst else ""

@@ -68,16 +68,25 @@ class Sender:
         self.connection = connection
         self.name = secrets.token_urlsafe(9)
         self.number = 0
+        self.reconnect()
 
-    def command(self, *words: str | bytes | float) -> Any:
-        self.connection.send_command(*words)
+    def reconnect(self) -> None:
+        # Only an explicit connect asks Sentinel where the primary is.
+        self.connection.disconnect()
+        self.connection.connect()
+
+    def command(self, *words: bytes) -> Any:
+        # redis-py's general packer takes as long as a whole script does.
+        packed = b"".join([b"$%d\r\n%b\r\n" % (len(word), word) for word in words])
+        self.connection.send_packed_command([b"*%d\r\n%b" % (len(words), packed)], False)
         return self.connection.read_response(disable_decoding=True)
 
-    def evaluate(self, script: Script, *words: str | bytes) -> Any:
+    def evaluate(self, script: Script, prefix: bytes, fields: str, message: bytes) -> Any:
+        request = f'{{"sender":"{self.name}","number":{self.number},{fields}}}'.encode()
         try:
-            return self.command(b"EVALSHA", script.sha, b"1", *words)
+            return self.command(b"EVALSHA", script.sha, b"1", prefix, request, message)
         except NoScriptError:
-            return self.command(b"EVAL", script.source, b"1", *words)
+            return self.command(b"EVAL", script.source, b"1", prefix, request, message)
 
 
 class Connections:
@@ -86,21 +95,21 @@ class Connections:
         self._idle: list[Sender] = []
         self._pid = os.getpid()
 
-    def use(self, exchange: Callable[[Sender], T]) -> T:
+    def use(self, exchange: Callable[..., T], *arguments: Any) -> T:
         if self._pid != os.getpid():
             self._idle, self._pid = [], os.getpid()
         try:
             sender = self._idle.pop()
         except IndexError:
-            sender = Sender(self._connect())
+            sender = Sender(self._new_connection())
         sender.number += 1
         try:
             try:
-                reply = exchange(sender)
+                reply = exchange(sender, *arguments)
             except redis.ConnectionError:
                 # An idle connection may have been closed, or a reply lost. A repeat is safe.
-                sender.connection.disconnect()
-                reply = exchange(sender)
+                sender.reconnect()
+                reply = exchange(sender, *arguments)
         except BaseException as error:
             sender.connection.disconnect()
             if isinstance(error, REDIS_ERRORS):
@@ -115,7 +124,7 @@ class Connections:
         for sender in idle:
             sender.connection.disconnect()
 
-    def _connect(self) -> Any:
+    def _new_connection(self) -> Any:
         client: Any = self._client
         if isinstance(client, redis.RedisCluster):
             # Any command makes the client follow a failover or a moved slot.

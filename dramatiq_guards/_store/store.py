@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Callable, Sequence
+from json.encoder import encode_basestring_ascii as quote
 from typing import Any, NamedTuple, TypeVar
 
 import redis
@@ -48,7 +49,7 @@ class Totals(NamedTuple):
 class Store:
     def __init__(self, client: Client, *, prefix: str, lease: int, lead: int, warm_up: int = 0) -> None:
         self.prefix = f"{{{prefix}}}:v{FORMAT}:"
-        self.lease = lease
+        self._encoded_prefix, self.lease = self.prefix.encode(), lease
         self._connections = Connections(client, self.prefix)
         self._constants = f'"lease":{lease},"lead":{lead},"warm_up":{warm_up}'
         #: What the last request failed with, until one succeeds.
@@ -61,33 +62,27 @@ class Store:
         self.on_due: Callable[[float], None] = lambda due_in: None
 
     def ask(self, name: str, claims: Sequence[Claim] = (), message: bytes = b"", **fields: Any) -> Reply:
-        """Run a script. A name is ``script`` or ``script.operation``."""
+        """Run a script. A name is ``script`` or ``script.operation``. A field that is ``None`` is left out."""
         name, _, operation = name.partition(".")
-        if operation:
-            fields["operation"] = operation
-        # Lua reads null as a value, and a true one.
-        request = _encode({field: value for field, value in fields.items() if value is not None})
-        rest = f'{self._constants},"claims":[{",".join([claim.encoded for claim in claims])}],{request[1:]}'
-        code = script(name)
-
-        def exchange(sender: Sender) -> Any:
-            numbered = f'{{"sender":"{sender.name}","number":{sender.number},{rest}'
-            return sender.evaluate(code, self.prefix, numbered, message)
-
-        raw = self._send(exchange)
+        request = f'{self._constants},"operation":"{operation}","claims":[{",".join([c.encoded for c in claims])}]'
+        for field, value in fields.items():
+            if value is not None:
+                request += f',"{field}":{quote(value) if type(value) is str else _encode(value)}'
+        raw = self._send(Sender.evaluate, script(name), self._encoded_prefix, request, message)
         reply: Reply = _decode((raw if isinstance(raw, bytes) else raw[0]).decode())[0]
         if "calls" in reply:
             reply["calls"] = [
                 Call(call["id"], int(call["call"]), call.get("ticket") and int(call["ticket"]), stored)
                 for call, stored in zip(reply["calls"], raw[1:], strict=True)
             ]
-        if "due_in" in reply and operation != "dispatch":
+        if "due_in" in reply:
             self.on_due(reply["due_in"])
         return reply
 
     def listen(self, waiter_id: str, milliseconds: int) -> None:
         """Block until the lock that this waiter is next for comes free, or the time is up."""
-        self._send(lambda sender: sender.command("BLPOP", f"{self.prefix}bell:{waiter_id}", milliseconds / 1000))
+        bell = f"{self.prefix}bell:{waiter_id}"
+        self._send(Sender.command, b"BLPOP", bell.encode(), b"%.3f" % (milliseconds / 1000))
 
     def totals(self) -> Totals:
         reply = self.ask("inspect.totals")
@@ -98,9 +93,9 @@ class Store:
     def close(self) -> None:
         self._connections.close()
 
-    def _send(self, exchange: Callable[[Sender], T]) -> T:
+    def _send(self, exchange: Callable[..., T], *arguments: Any) -> T:
         try:
-            reply = self._connections.use(exchange)
+            reply = self._connections.use(exchange, *arguments)
         except REDIS_ERRORS as cause:
             self.error = error = StoreError(f"{type(cause).__name__}: {cause}")
             error.unreachable = not isinstance(cause, redis.ResponseError)

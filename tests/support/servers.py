@@ -60,6 +60,10 @@ class RedisServer:
         self.process.wait()
         self.client.connection_pool.disconnect()
 
+    def cpu_seconds(self):
+        used = self.client.info("cpu")
+        return used["used_cpu_sys"] + used["used_cpu_user"]
+
     def freeze(self):
         self.process.send_signal(signal.SIGSTOP)
 

@@ -54,7 +54,7 @@ function operations.dispatch()
     timer, at = entry_at('due', 0)
   end
   local review_at = crowded and redis_call('HGET', prefix .. 'review', 'at')
-  return answer_with_calls({due_in = at and at - now, review = review_at and tonumber(review_at) <= now})
+  return answer_with_calls({next_timer = at and at - now, review = review_at and tonumber(review_at) <= now})
 end
 
 function operations.sleep()
