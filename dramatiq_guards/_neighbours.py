@@ -6,6 +6,8 @@ from typing import Any
 from dramatiq import Broker, Message, Worker
 from dramatiq.brokers.redis import RedisBroker
 
+_DELAY_CHECK = 10
+
 
 def _middleware_from(broker: Broker, module: str, name: str) -> list[Any]:
     # If its module was never imported, the broker cannot have it.
@@ -37,10 +39,16 @@ def confirm_deliveries(broker: Broker) -> None:
         broker.confirm_delivery = True
 
 
-def poll_at_least_every(worker: Worker, milliseconds: int | None) -> None:
+def poll_at_least_every(worker: Worker, milliseconds: int | None, *, delay_queues: bool) -> None:
     """Cap the sleep of a worker's Redis consumers. ``None`` restores the worker's own setting."""
     if isinstance(worker.broker, RedisBroker):
         timeout = min(milliseconds or worker.worker_timeout, worker.worker_timeout)
         for queue_name, thread in list(worker.consumers.items()):
-            if thread.consumer and queue_name not in worker.broker.delay_queues:
+            if thread.consumer and (delay_queues or queue_name not in worker.broker.delay_queues):
                 thread.consumer.timeout = timeout  # type: ignore[attr-defined]
+
+
+def watch_delays_closely(broker: Broker, thread: Any) -> None:
+    """An idle consumer looks at its delayed messages once a second. Except on Redis, a look costs no request."""
+    if not isinstance(broker, RedisBroker) and thread.queue_name.endswith(".DQ"):
+        thread.worker_timeout = min(thread.worker_timeout, _DELAY_CHECK)

@@ -90,3 +90,15 @@ def test_an_idle_redis_consumer_sleeps_no_longer_than_its_timeout_attribute(redi
     consumer.timeout = 30
     next(consumer)
     assert sleeps[-2] >= 0.5 and sleeps[-1] <= 0.03
+
+
+def test_a_consumer_thread_reads_its_worker_timeout_after_its_boot_hook(stub, cleanup):
+    class Hasten(dramatiq.Middleware):
+        def after_consumer_thread_boot(self, broker, thread):
+            thread.worker_timeout = 7
+
+    stub.add_middleware(Hasten())
+    stub.declare_queue("default")
+    (worker := dramatiq.Worker(stub, worker_threads=1, worker_timeout=50)).start()
+    cleanup.callback(worker.stop)
+    assert wait_until(lambda: worker.consumers["default.DQ"].consumer).timeout == 7

@@ -10,14 +10,17 @@ from dramatiq.errors import DecodeError
 from .._errors import StoreError
 from .._events import logger
 from .._neighbours import poll_at_least_every
-from .._store import FORMAT, Call, Store
+from .._store import FORMAT, Call
 from .background import Background
+from .placement import Placement
 
 #: The message option that holds the guards' own notes.
 NOTE = "guards"
 
 #: How often an idle dispatcher looks for work that another process has made.
 IDLE_SECONDS = 0.2
+#: How often a Redis consumer polls while messages wait, in milliseconds: more often as a turn nears.
+QUICKEST_POLL, SLOWEST_POLL = 10, 250
 #: The most work for one script, in messages.
 BUDGET = 32
 #: A stopping worker's last messages may carry old limits. Lines are reviewed once those are in.
@@ -40,9 +43,12 @@ def send_back(broker: Broker, calls: Iterable[Call], receipts: list[dict[str, An
 
 
 class Dispatcher(Background):
-    def __init__(self, broker: Broker, store: Store, workers: list[Worker], stamps: Callable[[], dict[str, str]]):
+    def __init__(
+        self, broker: Broker, placement: Placement, workers: list[Worker], stamps: Callable[[], dict[str, str]]
+    ) -> None:
         super().__init__("dispatcher")
-        self._broker, self._store, self._workers, self._stamps = broker, store, workers, stamps
+        self._broker, self._store, self._workers, self._stamps = broker, placement.store, workers, stamps
+        self._waits_in_broker = placement.waiting == "broker"
         self._receipts: list[dict[str, Any]] = []
         #: When each message that was called early will stop holding a thread.
         self._early_until: list[float] = []
@@ -90,7 +96,7 @@ class Dispatcher(Background):
         due_in = reply.get("next_timer")
         if reply["calls"]:
             self._last_call = began
-        self._hasten_consumers(0 if began - self._last_call < 1 else due_in)
+        self._hasten_consumers(due_in, (began - self._last_call) * 1000)
         pause = IDLE_SECONDS if due_in is None else min(due_in / 1000 - (time.monotonic() - began), IDLE_SECONDS)
         # A message's own return is a receipt too, so there is no hurry.
         return float(min(pause, 0.05) if self._receipts else pause)
@@ -105,8 +111,13 @@ class Dispatcher(Background):
                     logger.error("The broker refused a waiting message, which stays in the store: %r", error)
                 self._broker_failing = True
 
-    def _hasten_consumers(self, due_in: float | None) -> None:
+    def _hasten_consumers(self, due_in: float | None, since_call: float) -> None:
         """An idle Redis consumer sleeps for up to a second, which would cost that much quota."""
-        interval = None if due_in is None else int(min(max(due_in / 2, 30), 250))
+        interval = since_call / 10
+        if due_in is not None:
+            # A booking's timer is for giving up on it, a lease after it should return.
+            returns_in = due_in - self._store.lease * self._waits_in_broker
+            interval = min(interval, abs(returns_in) / 2, SLOWEST_POLL)
+        cap = int(max(interval, QUICKEST_POLL)) if interval <= SLOWEST_POLL else None
         for worker in self._workers:
-            poll_at_least_every(worker, interval)
+            poll_at_least_every(worker, cap, delay_queues=self._waits_in_broker)

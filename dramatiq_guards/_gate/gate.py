@@ -9,6 +9,7 @@ from dramatiq import Actor, Broker, Message, MessageProxy, Middleware, Worker
 
 from .._errors import ConfigurationError
 from .._keys import KeyPattern
+from .._neighbours import watch_delays_closely
 from .._options import encodable
 from .._schema import MESSAGE_OPTIONS
 from .._settings import Settings
@@ -69,6 +70,10 @@ class Gate(Middleware):
         with _stopping_the_program():
             self.plans()
             self.runtime.add_worker(worker)
+
+    def after_consumer_thread_boot(self, broker: Broker, thread: Any) -> None:
+        if self.runtime.waits_in_broker:
+            watch_delays_closely(broker, thread)
 
     def before_worker_shutdown(self, broker: Broker, worker: Worker) -> None:
         self.runtime.wind_down(worker)

@@ -13,6 +13,8 @@ from .job import Job
 #: start, and saves the round trip if that was zero.
 BRIEF_RUN_SECONDS = 0.02
 
+_LOCK, _LOCK_AND_CIRCUIT = ("lock",), ("lock", "circuit")
+
 
 class Holding:
     began: float | None = None
@@ -47,7 +49,7 @@ class Holding:
             self._job.runtime.keeper.soon("running.correct", changes=late)
 
     def _leased_keys(self, start: dict[str, Any]) -> list[str]:
-        kinds = ("lock", "circuit") if "probe" in start else ("lock",)
+        kinds = _LOCK_AND_CIRCUIT if "probe" in start else _LOCK
         return [claim.key for claim in self._job.claims if claim.kind in kinds]
 
     def _report_lost(self, key: str) -> None:
@@ -84,7 +86,8 @@ class Holding:
             return
         outcome = self._outcome = self._outcome or outcome
         job.runtime.keeper.stop_renewing(job.token)
-        if self._has_news(outcome) and (claims := [claim for claim in job.claims if claim.kind != "rate"]):
+        kinds, outcome = (_LOCK_AND_CIRCUIT, outcome) if self._circuit_must_hear(outcome) else (_LOCK, None)
+        if claims := [claim for claim in job.claims if claim.kind in kinds]:
             reply = job.runtime.keeper.insist("finish", claims, token=job.token, outcome=outcome) or {}
             job.holding = False
             if "lost" in reply and job.start:
@@ -97,8 +100,8 @@ class Holding:
                     job.report("circuit_closed", key)
         job.holding = False
 
-    def _has_news(self, outcome: str | None) -> bool:
+    def _circuit_must_hear(self, outcome: str | None) -> bool:
         start = self._job.start
-        if start is None or self.began is None or outcome == "failure" or self._leased_keys(start):
+        if start is None or self.began is None or outcome == "failure" or "probe" in start:
             return True
         return outcome == "success" and ("failing" in start or time.perf_counter() - self.began > BRIEF_RUN_SECONDS)

@@ -26,7 +26,7 @@ class Runtime:
         self.reporter = Reporter(settings.listeners)
         self.workers: list[Worker] = []
         self.keeper = Keeper(self.store)
-        self.dispatcher = Dispatcher(broker, self.store, self.workers, stamps)
+        self.dispatcher = Dispatcher(broker, self.placement, self.workers, stamps)
         self.metrics: Metrics | None = None
         self._token_prefix, self._token_numbers = "", itertools.count()
         self._waiting_tokens: set[str] = set()

@@ -1,6 +1,7 @@
 """Claims, as the store's scripts read them."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from json.encoder import encode_basestring_ascii as quote
 from typing import NamedTuple
 
@@ -53,5 +54,6 @@ def lock_claim(name: str, limit: int, expire_after: int | None, *, waits: bool) 
     return Claim("lock", name, waits, f'"limit":{limit}' + (f',"expire_after":{expire_after}' if expire_after else ""))
 
 
+@lru_cache(maxsize=1024)
 def circuit_claim(name: str, threshold: int, decay: int) -> Claim:
     return Claim("circuit", name, True, f'"threshold":{threshold},"decay":{decay}')

@@ -5,14 +5,16 @@ from functools import cache
 from importlib.resources import files
 from typing import NamedTuple
 
-_CLAIMS = ("core", "state", "window", "bucket", "rate", "lock", "circuit")
-_WAITERS = ("records", "waiter", "call")
+_RATES = ("window", "bucket", "rate")
+_CLAIMS = ("core", "state", *_RATES, "lock", "circuit")
+_WAITERS = ("timers", "records", "waiter", "call")
 _LINES = (*_WAITERS, "lane", "lock_line")
 
+# Lua sets up each function on every run, so "start" and "finish" return before the files that they can do without.
 _PARTS = {
     "admit": (*_CLAIMS, "start", *_LINES, "join", "booking", "admit"),
-    "finish": (*_CLAIMS, "finish"),
-    "running": (*_CLAIMS, "running"),
+    "finish": ("core", "state", "lock", "timers", "finish", *_RATES, "failure"),
+    "running": (*_CLAIMS, "timers", "refund", "running"),
     "dispatch": (*_CLAIMS, *_LINES, "dispatch"),
     "inspect": (*_CLAIMS, *_WAITERS, "inspect"),
     "steer": (*_CLAIMS, *_WAITERS, "steer"),

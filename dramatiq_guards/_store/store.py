@@ -64,7 +64,9 @@ class Store:
     def ask(self, name: str, claims: Sequence[Claim] = (), message: bytes = b"", **fields: Any) -> Reply:
         """Run a script. A name is ``script`` or ``script.operation``. A field that is ``None`` is left out."""
         name, _, operation = name.partition(".")
-        request = f'{self._constants},"operation":"{operation}","claims":[{",".join([c.encoded for c in claims])}]'
+        request = f'{self._constants},"claims":[{",".join([claim.encoded for claim in claims])}]'
+        if operation:
+            fields["operation"] = operation
         for field, value in fields.items():
             if value is not None:
                 request += f',"{field}":{quote(value) if type(value) is str else _encode(value)}'

@@ -14,7 +14,7 @@ end
 local function lock_booking(waiter, claim, state)
   local rank, spacing = rank_in(claim.key, waiter.ticket), 0
   for _, other in ipairs(request.claims) do
-    if other.kind == 'rate' then spacing = max(spacing, rate.spacing(other)) end
+    if other.kind == 'rate' then spacing = max(spacing, spacing_of(other)) end
   end
   local guess = guess_remaining(state)
   -- Nobody may pass a message that is booked too late, so a long wait is approached in halves.
@@ -28,7 +28,7 @@ end
 local function booking_for(waiter, block)
   local claim, state = block.claim, state_of(block.claim.key)
   local rank = booked_before(claim.key, waiter.ticket)
-  local spacing = max(kinds[claim.kind].spacing(claim), 5)
+  local spacing = max(spacing_of(claim), 5)
   if (state.paused or 0) > now then
     return (state.paused < NEVER and state.paused or now + 2000) + rank * min(spacing, 1000)
   elseif claim.kind == 'lock' then

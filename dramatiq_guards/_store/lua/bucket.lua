@@ -27,9 +27,3 @@ function bucket.charge(key, rule, counter, amount, warm_up)
   fill_to(rule, counter, bucket.used(key, rule, counter) + amount, now + lag)
   return counter.ends
 end
-
--- What has already leaked cannot come back: the level may now be other messages' starts.
-function bucket.refund(key, rule, counter, amount, receipt)
-  local left = max(0, receipt - now) * rule.count / rule.period
-  fill_to(rule, counter, max(0, bucket.used(key, rule, counter) - min(amount, left)), now)
-end

@@ -20,10 +20,6 @@ function circuit.take(claim, _, result)
   result.failing = state.counters and true
 end
 
-function circuit.spacing()
-  return 0
-end
-
 local kinds = {rate = rate, lock = lock, circuit = circuit}
 
 -- When a claim could be taken by a message in `place`:

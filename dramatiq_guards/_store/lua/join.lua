@@ -1,5 +1,15 @@
 -- Joining a line with the message, which the store then holds.
 
+-- The time that one message stands for, in its claim's line.
+local function spacing_of(claim)
+  if claim.kind == 'lock' then return (state_of(claim.key).hold_time or 0) / claim.limit end
+  local spacing = 0
+  for _, rule in ipairs(claim.rules or {}) do
+    spacing = max(spacing, rule.cost * rule.period / rule.count)
+  end
+  return spacing
+end
+
 local function claims_for_lane()
   local claims, name = {}, {request.actor, request.queue}
   for _, claim in ipairs(request.claims) do
@@ -67,7 +77,7 @@ local function join(waiter, blocks)
   if request.deadline then set_timer('waiter:' .. waiter.id, request.deadline) end
 
   local block = blocks[1]
-  local spacing = kinds[block.claim.kind].spacing(block.claim)
+  local spacing = spacing_of(block.claim)
   if block.claim.key == waiter.lock then
     local state, rank = state_of(waiter.lock), rank_in(waiter.lock, waiter.ticket)
     state.promoted = min(state.promoted or NEVER, waiter.ticket - 1)

@@ -38,22 +38,3 @@ function lock.take(claim)
   hold(claim.key, claim.expire_after)
   state_of(claim.key).limit = claim.limit
 end
-
-function lock.spacing(claim)
-  return (state_of(claim.key).hold_time or 0) / claim.limit
-end
-
--- Tells the dispatcher, and any thread that waits for this lock, that a place may be free.
-local function announce_lock(key)
-  local state = state_of(key)
-  if state.promoted then wake_line(key) end
-  if not state.listeners then return end
-  local free = state.limit - holders_of(state)
-  for id, ticket in pairs(state.listeners) do
-    if rank_in(key, ticket) < free then
-      edit_state(key).listeners[id] = nil
-      redis_call('RPUSH', prefix .. 'bell:' .. id, 1)
-      redis_call('PEXPIRE', prefix .. 'bell:' .. id, 1000)
-    end
-  end
-end

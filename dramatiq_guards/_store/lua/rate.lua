@@ -52,12 +52,3 @@ function rate.take(claim, receipts)
     receipts[#receipts + 1] = charge(claim.key, rule, rule.cost, warm_up)
   end
 end
-
--- The time that one message's cost stands for.
-function rate.spacing(claim)
-  local spacing = 0
-  for _, rule in ipairs(claim.rules) do
-    spacing = max(spacing, rule.cost * rule.period / rule.count)
-  end
-  return spacing
-end

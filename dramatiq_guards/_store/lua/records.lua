@@ -63,6 +63,17 @@ local function count_up(hash, field, change)
   end
 end
 
+-- A ticket is a place in every line at once. It counts hundredths of a millisecond since 2025.
+local TICKET_EPOCH = 1735689600000
+
+local function ticket_at(time)
+  return (time - TICKET_EPOCH) * 100
+end
+
+local function waited_since(ticket)
+  return max(0, now - TICKET_EPOCH - floor(ticket / 100))
+end
+
 local last_ticket
 
 local function new_ticket()
