@@ -1,0 +1,63 @@
+"""Runs the guards beside their peers, on servers that it starts. With every part it takes about an hour."""
+
+import os
+import platform
+import sys
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+
+import click
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+ROOT = Path(__file__).parent.parent
+sys.path.append(str(ROOT / "tests"))
+
+import backlogs  # noqa: E402
+import chart  # noqa: E402
+import overhead  # noqa: E402
+import scale  # noqa: E402
+from support import chaos  # noqa: E402
+from support.servers import RedisServer  # noqa: E402
+
+PARTS = ("overhead", "backlogs", "scale", "chaos")
+
+
+def show(title, columns, rows):
+    table = Table(*columns, box=box.MARKDOWN)
+    for row in rows:
+        table.add_row(*row)
+    Console(width=200).print(f"## {title}", table)
+
+
+@click.command(help=__doc__)
+@click.argument("parts", nargs=-1, type=click.Choice(PARTS))
+@click.option("--rounds", default=3, show_default=True, help="Runs of each backlog.")
+@click.option("--longest-line", default=1_000_000, show_default=True, help="Messages waiting on one key.")
+@click.option("--seed", default=1, show_default=True, help="For the chaos run.")
+def main(parts, rounds, longest_line, seed):
+    parts = parts or PARTS
+    with RedisServer() as server:
+        redis = server.client.info("server")["redis_version"]
+    libraries = ", ".join(
+        f"{name} {version(name)}" for name in ("dramatiq", "redis", "limits", "pybreaker", "pydocket")
+    )
+    print(
+        f"{os.cpu_count()} {platform.machine()} cores, Python {platform.python_version()}, Redis {redis}; {libraries}\n"
+    )
+    costs = overhead.report(show) if "overhead" in parts else None
+    results = backlogs.report(show, rounds) if "backlogs" in parts else None
+    if costs and results:
+        chart.draw(ROOT / "docs" / "benchmarks.png", costs, results)
+    if "scale" in parts:
+        scale.report(show, longest_line)
+    if "chaos" in parts:
+        with tempfile.TemporaryDirectory() as folder:
+            report = chaos.run(20_000, 200, seed, folder)
+        show("Chaos", [name.replace("_", " ").capitalize() for name in report._fields], [[f"{n:,}" for n in report]])
+
+
+if __name__ == "__main__":
+    main()
