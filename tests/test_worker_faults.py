@@ -243,6 +243,7 @@ def test_an_interrupt_at_every_line_of_the_guards_loses_nothing(fleet, redis_ser
     wait_until(lambda: len(set(numbers(workers.records("run")))) == count, 120, 0.5)
     assert 500 < len(workers.records("interrupt")) < count, "the sweep must pass the end of a delivery"
     wait_until(lambda: not redis_server.client.keys("*state:lock:*"))
+    assert workers.records("lease_lost") == []
     by_key = {}
     for run in workers.records("run"):
         by_key.setdefault(run["number"] // 2, []).append(run)

@@ -18,7 +18,7 @@ _LOCK, _LOCK_AND_CIRCUIT = ("lock",), ("lock", "circuit")
 
 class Holding:
     began: float | None = None
-    _lost = False
+    _lost = _finishing = False
     _outcome: str | None = None
     _settled: float | None = None
 
@@ -88,9 +88,13 @@ class Holding:
         job.runtime.keeper.stop_renewing(job.token)
         kinds, outcome = (_LOCK_AND_CIRCUIT, outcome) if self._circuit_must_hear(outcome) else (_LOCK, None)
         if claims := [claim for claim in job.claims if claim.kind in kinds]:
+            is_repeat, self._finishing = self._finishing, True
             reply = job.runtime.keeper.insist("finish", claims, token=job.token, outcome=outcome) or {}
+            if not job.start:
+                # An admission whose answer was never read went on another connection, and may have come second.
+                job.runtime.keeper.soon("finish", claims, token=job.token)
             job.holding = False
-            if "lost" in reply and job.start:
+            if "lost" in reply and job.start and not is_repeat:
                 self._report_lost(reply["lost"])
             if "opened" in reply or "closed" in reply:
                 key = next(claim.key for claim in claims if claim.kind == "circuit")
