@@ -4,6 +4,7 @@ import hashlib
 import string
 from collections.abc import Callable
 from enum import Enum
+from functools import lru_cache
 from typing import Any, NamedTuple
 from uuid import UUID
 
@@ -36,13 +37,18 @@ def key_option(value: Any) -> str | Callable[..., Any]:
     return str(value)
 
 
-def fields_of(template: str) -> list[str]:
+@lru_cache(maxsize=256)
+def fields_of(template: str) -> tuple[str, ...]:
     """The replacement fields of a template, nested ones included."""
     try:
         parts = [(field, spec) for _, field, spec, _ in string.Formatter().parse(template) if field is not None]
     except ValueError as error:
         raise ValueError(f"it is not a template ({error}). Write a literal brace twice.") from None
-    return [name for field, spec in parts for name in (field, *fields_of(spec or ""))]
+    return tuple(name for field, spec in parts for name in (field, *fields_of(spec or "")))
+
+
+def is_literal(key: str | Callable[..., Any]) -> bool:
+    return isinstance(key, str) and not fields_of(key)
 
 
 def printable(text: str) -> str:

@@ -11,7 +11,7 @@ from . import _values as values
 from ._errors import ConfigurationError
 from ._keys import PER_MESSAGE, literal
 from ._limits import Limit
-from ._parameters import Parameters, Reader
+from ._parameters import Parameters, Reader, checked
 from ._schema import MESSAGE_OPTIONS, OPTIONS
 from ._settings import Setting, Settings
 
@@ -71,7 +71,7 @@ class Options:
             return lambda message: value
         call = self.compiled(name, self.parameters.bind)
         where = f"What the {name} of actor {self.actor.actor_name!r} returned"
-        return lambda message: values.explained(parse, call(message), where)
+        return lambda message: checked(parse, call(message), where, message)
 
 
 def encodable(value: Any) -> Any:

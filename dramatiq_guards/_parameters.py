@@ -115,4 +115,21 @@ class Parameters:
                 f"A key of actor {self.actor_name!r} returned a {kind.__name__}, whose text is "
                 "different every time. Return its id instead."
             )
-        return None if value is None else str(value)
+        return None if value is None else str(_in_order(value))
+
+
+def _in_order(value: object) -> object:
+    """A set's order differs from one process to the next."""
+    if isinstance(value, set | frozenset):
+        return sorted(map(_in_order, value), key=repr)
+    return type(value)(map(_in_order, value)) if type(value) is tuple or type(value) is list else value
+
+
+def checked(parse: Callable[[Any], T], value: object, where: str, message: MessageProxy) -> T:
+    """Parse what a callable returned. If that is one of the message's arguments, the error does not show it."""
+    try:
+        return values.explained(parse, value, where)
+    except ConfigurationError:
+        if values.is_number(value) or repr(value) not in repr((message.args, message.kwargs)):
+            raise
+    raise ConfigurationError(f"{where} is an argument of the message, and not a value that the option takes.")

@@ -141,6 +141,8 @@ OPTIONS = {
 
 ATTEMPT_OPTIONS = {"retry_until", "max_exceptions", "count_releases"}
 MESSAGE_OPTIONS = frozenset({"rate_limit", "overlap_key", "exception_key", "retry_until"})
+#: The message option that holds the guards' own notes.
+NOTE = "guards"
 
 SETTINGS = {
     "url": Field(_url),

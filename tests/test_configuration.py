@@ -162,7 +162,18 @@ def test_a_bad_variable_is_named_with_its_value(monkeypatch, name, value):
         WithoutOverlapping()
 
 
-@pytest.mark.parametrize("url", ["http://user:hunter2@host", "redis://user:hunter2@host:port", "redis://:hunter2/x@h"])
+@pytest.mark.parametrize(
+    "url",
+    [
+        "http://user:hunter2@host",
+        "redis://user:hunter2@host:port",
+        "redis://:hunter2/x@h",
+        "redis://:my@hunter2#1@host/0",
+        "redis://:my@hunter2?1@host/0",
+        "redis://:hunter2@host/0?socket_timout=5",
+        "redis://:hunter2@host/0?protocol=4",
+    ],
+)
 def test_a_bad_url_is_refused_without_its_password(monkeypatch, url):
     monkeypatch.setenv("DRAMATIQ_GUARDS_REDIS_URL", url)
     with pytest.raises(ConfigurationError, match="REDIS_URL") as error:
@@ -361,3 +372,14 @@ NOW_SECONDS = 1_798_804_800
 )
 def test_retry_after_from_headers(headers, seconds):
     assert RetryAfter.from_headers(headers).delay == seconds * 1000
+
+
+@pytest.mark.parametrize(
+    "options", [{"retry_until": lambda order: order["card"]}, {"rate_limit": lambda order: order["card"]}]
+)
+def test_an_argument_that_a_callable_returns_is_not_shown(start, options):
+    guards = start()
+    dramatiq.actor(lambda order: None, actor_name="job", max_retries=0, **options).send({"card": "4111 1111"})
+    guards.run_due()
+    (error,) = [message._exception for message in guards.broker.dead_letters]
+    assert "is an argument of the message" in str(error) and "4111" not in str(error) and not error.__context__

@@ -254,3 +254,21 @@ def test_a_long_wait_in_the_broker_goes_in_free_hops(stub, cleanup):
     wait_until(lambda: len(ran) == 4)
     assert ran[2:] == [("waits", 2), ("sleeps", 2)]
     assert max(delays) == 15 * 60_000
+
+
+def test_a_deploy_applies_to_messages_that_wait_for_a_lock(on_redis):
+    app, ran = on_redis(), []
+    job = recording(ran, overlap_key=True, rate_limit="1/day")
+    app.work(threads=1)
+    job.send(0)
+    wait_until(lambda: ran)
+    app.control.pause("@job", guard="lock")
+    job.send(1)
+    wait_until(lambda: app.control.count() == 1)
+    app.stop()
+    app = on_redis()
+    recording(ran, overlap_key=True)
+    app.work()
+    time.sleep(0.5)
+    app.control.resume("@job", guard="lock")
+    wait_until(lambda: len(ran) == 2, timeout=4)

@@ -226,3 +226,13 @@ def test_keys_hold_any_text_without_colliding(on_redis, jobs, caplog):
     assert all(row.waiting == 1 and row.key.isprintable() and len(row.key) < 130 for row in rows)
     jobs.go.set()
     wait_until(lambda: len(jobs.started) == 2 * len(keys))
+
+
+def test_a_set_gives_the_same_key_in_every_process(start):
+    guards = start()
+    options = {"overlap_key": lambda accounts: ("transfer", frozenset(accounts))}
+    seen = []
+    job = dramatiq.actor(lambda accounts: seen.extend(guards.control.status()), actor_name="job", **options)
+    job.send(list("hgfedcba"))
+    guards.join()
+    assert [row.key for row in seen] == [f"@job:{('transfer', list('abcdefgh'))}"]

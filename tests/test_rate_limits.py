@@ -342,3 +342,47 @@ def test_retry_after_keeps_the_order_of_an_overlap_key(start):
     send(guards, call, 0)
     guards.travel("2min")
     assert ran == ["refused", 0, 1]
+
+
+@pytest.mark.parametrize(
+    "by",
+    [
+        lambda kind, value: "{" + kind + "}",
+        lambda kind, value: {"user": lambda user: user, "team": lambda team: team}[kind],
+        lambda kind, value: f"{kind} {value}",
+    ],
+    ids=["template", "callable", "literal"],
+)
+def test_a_limit_keeps_its_quota_wherever_it_stands_in_a_callables_list(start, by):
+    guards, ran = start(), []
+
+    def limits(user, team):
+        return [Limit("1/hour", by=by("user", user))] * (user != "admin") + [Limit("3/hour", by=by("team", team))]
+
+    job = dramatiq.actor(lambda user, team: ran.append(user), actor_name="job", rate_limit=limits)
+    for user in ("admin", 7, 7, 8, 9, "admin"):
+        job.send(user, 7)
+        guards.run_due()
+    assert ran == ["admin", 7, 8]
+
+
+def test_equal_literal_keys_err_to_the_safe_side(start):
+    guards, ran = start(), []
+    options = {"rate_limit": lambda user, team: [Limit("9/hour", by=user), Limit("2/hour", by=team)]}
+    job = dramatiq.actor(lambda user, team: ran.append(user), actor_name="job", **options)
+    for user in (7, 8, 9):
+        job.send(user, 7)
+        guards.run_due()
+    assert ran == [7, 8]
+
+
+def test_a_waiting_message_that_a_lowered_limit_can_never_fit_does_not_block_its_line(start):
+    guards, ran, plan = start(), [], ["1000/min"]
+    job = recording(ran, rate_limit=lambda: Limit(plan[0], cost=lambda cost: cost))
+    send(guards, job, "first", cost=1000)
+    send(guards, job, "large", cost=500)
+    plan[0] = "100/min"
+    send(guards, job, "small", cost=50)
+    guards.travel("3min")
+    assert tags(ran) == ["first", "small"]
+    assert [message.args[0] for message in guards.broker.dead_letters] == ["large"]

@@ -167,3 +167,30 @@ def test_round_trips_of_a_message_that_is_not_blocked(on_redis, proxy, options, 
     app.broker.join("default")
     # A run that the machine stalls may report its success to the circuit.
     assert 100 * round_trips <= sum(b'"token"' in request for request in proxy.requests) <= 100 * round_trips + 5
+
+
+@pytest.mark.parametrize("outage", [*OUTAGES, "emptied"])
+def test_a_running_job_keeps_its_lock_through_an_outage_longer_than_its_lease(fleet, cleanup, outage):
+    store = cleanup.enter_context(RedisServer(durable=outage != "emptied"))
+    begin, end = OUTAGES.get(outage, OUTAGES["killed"])
+    source = """
+        broker = make_broker(lease="2s")
+
+        @dramatiq.actor(overlap_key=True)
+        def job(number):
+            with span(number=number):
+                while number == 0 and not Path("go").exists():
+                    time.sleep(0.02)
+    """
+    workers = fleet(source, DRAMATIQ_GUARDS_REDIS_URL=store.url)
+    workers.start()
+    workers.run("job.send(0)")
+    workers.wait_for("start")
+    workers.run("for number in range(1, 30): job.send(number)")
+    workers.wait_for("released", 29)
+    begin(store)
+    time.sleep(4)
+    end(store)
+    time.sleep(4)
+    workers.touch("go")
+    assert most_at_once([(run["start"], run["end"]) for run in workers.wait_for("run", 30)]) == 1

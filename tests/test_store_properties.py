@@ -119,7 +119,7 @@ class World:
             ticket=message.ticket,
             actor="job",
             queue=message.queue,
-            books=self.books or None,
+            books=900_000 if self.books else None,
             wait_for={claim.key: True for claim in message.claims},
             patience=250 if message.ticket and self.random.random() < 0.8 else None,
         )

@@ -6,8 +6,9 @@ from typing import Any
 from .._errors import ConfigurationError, StoreError
 from .._events import EventKind
 from .._policies import DROP, WAIT, Action, delay_of
+from .._schema import NOTE
 from .._store import Reply
-from .dispatcher import NOTE
+from .handover import LONGEST_HOP
 from .job import Job
 
 #: The longest that a thread waits for a message that came back early.
@@ -79,7 +80,7 @@ def _ask(job: Job, message: bytes = b"", **fields: Any) -> Reply:
         actor=job.plan.actor.actor_name,
         queue=job.queue_name,
         deadline=job.attempts.deadline,
-        books=runtime.waits_in_broker or None,
+        books=LONGEST_HOP if runtime.waits_in_broker else None,
         stamp=job.plan.stamp if job.expected or fields else None,
         **fields,
     )

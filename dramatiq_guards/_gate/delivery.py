@@ -1,10 +1,9 @@
-"""Where the guards meet Dramatiq's worker: around the actor's function, and at its retry.
+"""Where the guards meet Dramatiq's worker: around the actor's function.
 
 Dramatiq ignores most errors in a hook and runs the actor anyway. Around the function, any error
 keeps the actor from running, and every other middleware has already had its say.
 """
 
-import logging
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
@@ -13,15 +12,15 @@ from typing import Any, Protocol
 from dramatiq import Actor, Message, MessageProxy
 
 from .._retry_after import RetryAfter
-from .._schema import MESSAGE_OPTIONS
-from .attempts import max_retries, retries_of
-from .dispatcher import NOTE
+from .._schema import MESSAGE_OPTIONS, NOTE
+from .attempts import retries_of
 from .execution import execute, retry_later
 from .handover import hand_over
 from .holding import Holding
 from .job import Job, NextCopy
 from .plan import Plan
 from .runtime import Runtime
+from .shared_budget import SharedBudget
 
 _GUARD_OPTIONS = MESSAGE_OPTIONS | {NOTE}
 
@@ -73,7 +72,7 @@ class Delivery:
 
     def _take_up(self, plan: Plan, options: dict[str, Any]) -> tuple[Job, Holding]:
         if type(self.actor.options.get("retry_when")) is not SharedBudget and retries_of(self.actor):
-            self.actor.options["retry_when"] = SharedBudget(self.actor)
+            self.actor.options["retry_when"] = SharedBudget(self.actor, current.get)
         self.job = Job(self.gate.runtime, plan, self.message, options)
         self.holding = Holding(self.job)
         return self.job, self.holding
@@ -96,39 +95,3 @@ class GuardedFunction:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)
-
-
-class SharedBudget:
-    """The actor's ``retry_when``, so that ``Retries`` counts releases without their lengthening its backoff."""
-
-    def __init__(self, actor: Actor[..., Any]) -> None:
-        self._actor = actor
-        self._original: Any = actor.options.get("retry_when", getattr(retries_of(actor), "retry_when", None))
-        if isinstance(self._original, SharedBudget):
-            self._original = self._original._original
-
-    def __call__(self, retries: int, exception: BaseException) -> bool:
-        delivery = current.get()
-        job = delivery.job if delivery else None
-        if delivery is None or job is None:
-            limit = max_retries(self._actor, delivery.message.options if delivery else {})
-            return bool(self._original(retries, exception)) if self._original else limit is None or retries < limit
-        if job.fatal:
-            return False
-        again = self._original(retries, exception) if self._original else not job.attempts.used_up()
-        if again and not job.attempts.past_deadline():
-            delivery.retrying = True
-        else:
-            job.give_up(exception)
-        return delivery.retrying
-
-
-def _is_news(record: logging.LogRecord) -> bool:
-    delivery = current.get()
-    if delivery is None or delivery.job is None or not delivery.job.quiet:
-        return True
-    return not (isinstance(record.args, tuple) and record.args and record.args[0] is delivery.message)
-
-
-# The worker would warn of every release as a skipped message, and print its arguments.
-logging.getLogger("dramatiq.worker.WorkerThread").addFilter(_is_news)

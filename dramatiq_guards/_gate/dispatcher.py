@@ -10,12 +10,10 @@ from dramatiq.errors import DecodeError
 from .._errors import StoreError
 from .._events import logger
 from .._neighbours import poll_at_least_every
+from .._schema import NOTE
 from .._store import FORMAT, Call
 from .background import Background
 from .placement import Placement
-
-#: The message option that holds the guards' own notes.
-NOTE = "guards"
 
 #: How often an idle dispatcher looks for work that another process has made.
 IDLE_SECONDS = 0.2

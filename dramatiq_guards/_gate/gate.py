@@ -11,10 +11,10 @@ from .._errors import ConfigurationError
 from .._keys import KeyPattern
 from .._neighbours import watch_delays_closely
 from .._options import encodable
-from .._schema import MESSAGE_OPTIONS
+from .._schema import MESSAGE_OPTIONS, NOTE
 from .._settings import Settings
 from .delivery import Delivery, GuardedFunction, current
-from .dispatcher import NOTE
+from .log_filter import quieten_releases
 from .placement import check_store
 from .plan import AnyGuard, Plan
 from .runtime import Runtime
@@ -69,6 +69,7 @@ class Gate(Middleware):
     def before_worker_boot(self, broker: Broker, worker: Worker) -> None:
         with _stopping_the_program():
             self.plans()
+            quieten_releases()
             self.runtime.add_worker(worker)
 
     def after_consumer_thread_boot(self, broker: Broker, thread: Any) -> None:

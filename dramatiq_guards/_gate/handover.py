@@ -10,8 +10,8 @@ from dramatiq.middleware import MiddlewareError
 from .._errors import StoreError
 from .._events import logger
 from .._neighbours import show_as_delayed
+from .._schema import NOTE
 from .._store import REDIS_ERRORS
-from .dispatcher import NOTE
 from .job import Job, NextCopy
 
 #: RabbitMQ closes a channel that holds a delayed message for 30 minutes.

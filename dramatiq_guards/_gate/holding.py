@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from .._errors import StoreError
-from .._store import Rule
+from .._store import Claim, Rule
 from .job import Job
 
 #: A success clears a circuit's count. A run shorter than this trusts the count that it saw at its
@@ -30,8 +30,8 @@ class Holding:
         job = self._job
         start, keeper = job.start, job.runtime.keeper
         if start:
-            if job.holding and (leased := self._leased_keys(start)):
-                keeper.renew(job.token, leased, self._report_lost)
+            if job.holding and (leased := self._leased(start)):
+                keeper.renew(job.token, leased, start["now"], self._report_lost)
             if "waited" in start:
                 job.runtime.observe_wait(job.plan.actor.actor_name, start["waited"])
         self.began = time.perf_counter()
@@ -48,9 +48,9 @@ class Holding:
         if late:
             self._job.runtime.keeper.soon("running.correct", changes=late)
 
-    def _leased_keys(self, start: dict[str, Any]) -> list[str]:
+    def _leased(self, start: dict[str, Any]) -> list[Claim]:
         kinds = _LOCK_AND_CIRCUIT if "probe" in start else _LOCK
-        return [claim.key for claim in self._job.claims if claim.kind in kinds]
+        return [claim for claim in self._job.claims if claim.kind in kinds]
 
     def _report_lost(self, key: str) -> None:
         if not self._lost:

@@ -13,9 +13,9 @@ from dramatiq.middleware import SkipMessage
 from .._errors import MaxAttemptsExceeded
 from .._events import GUARD_NAMES, EventKind, GuardEvent
 from .._keys import actor_scope
+from .._schema import NOTE
 from .._store import FORMAT, Claim
 from .attempts import Attempts
-from .dispatcher import NOTE
 from .plan import Plan
 from .runtime import Runtime
 

@@ -1,10 +1,11 @@
 """The thread that renews leases, and delivers the requests that must reach the store in the end."""
 
+import json
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._errors import StoreError
 from .._store import Claim, Reply, Store
@@ -14,16 +15,23 @@ _RETRY_SECONDS = 0.2
 _RENEWALS_A_SCRIPT = 100
 
 
+class _Held(NamedTuple):
+    claims: list[Claim]
+    since: float
+    on_lost: Callable[[str], None]
+
+
 class Keeper(Background):
     def __init__(self, store: Store) -> None:
         super().__init__("keeper")
         self._store = store
-        self._leases: dict[str, tuple[list[str], Callable[[str], None]]] = {}
+        self._leases: dict[str, _Held] = {}
         self._owed: deque[Callable[[], Reply]] = deque()
         self._renewed = 0.0
+        self._failures_seen = 0
 
-    def renew(self, token: str, keys: list[str], on_lost: Callable[[str], None]) -> None:
-        self._leases[token] = keys, on_lost
+    def renew(self, token: str, claims: list[Claim], since: float, on_lost: Callable[[str], None]) -> None:
+        self._leases[token] = _Held(claims, since, on_lost)
 
     def stop_renewing(self, token: str) -> None:
         self._leases.pop(token, None)
@@ -45,9 +53,11 @@ class Keeper(Background):
     def step(self) -> float:
         interval = self._store.lease / 3000
         try:
-            if not 0 <= time.monotonic() - self._renewed < interval * 0.9:
-                self._renew_all()
-                self._renewed = time.monotonic()
+            failures = self._store.failures
+            after_outage = failures != self._failures_seen
+            if after_outage or not 0 <= time.monotonic() - self._renewed < interval * 0.9:
+                self._renew_all(after_outage)
+                self._renewed, self._failures_seen = time.monotonic(), failures
             # Only as many as there are now, so that renewals keep their pace.
             for _ in range(min(len(self._owed), 100)):
                 self._owed[0]()
@@ -57,12 +67,18 @@ class Keeper(Background):
             return 0
         return 0 if self._owed else self._renewed + interval - time.monotonic()
 
-    def _renew_all(self) -> None:
-        leases = [{"token": token, "key": key} for token, (keys, _) in self._leases.copy().items() for key in keys]
+    def _renew_all(self, after_outage: bool) -> None:
+        leases = [(token, held, claim) for token, held in self._leases.copy().items() for claim in held.claims]
         for first in range(0, len(leases), _RENEWALS_A_SCRIPT):
             batch = leases[first : first + _RENEWALS_A_SCRIPT]
-            for number in self._store.ask("running.renew", leases=batch)["lost"]:
-                lost = batch[int(number) - 1]
-                # It is not lost if its actor has ended in the meantime.
-                if held := self._leases.get(lost["token"]):
-                    held[1](lost["key"])
+            request = [
+                {"token": token, "since": held.since, "claim": json.loads(claim.encoded)}
+                for token, held, claim in batch
+            ]
+            lost = self._store.ask("running.renew", leases=request, after_outage=after_outage)["lost"]
+            for number, (token, held, claim) in enumerate(batch, 1):
+                if token in self._leases and number in lost:
+                    held.on_lost(claim.key)
+                elif token not in self._leases and after_outage:
+                    # Its actor has ended in the meantime, so its lock may have been taken again for nothing.
+                    self.soon("finish", [claim], token=token)

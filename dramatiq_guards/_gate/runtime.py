@@ -80,6 +80,7 @@ class Runtime:
         if error is None:
             logger.info("The guards' store is back.")
             return
+        self.keeper.wake()
         effect = "are held" if self.on_store_error == "hold" else "run unguarded"
         logger.error("The guards' store is unavailable. Guarded messages %s until it is back. %s", effect, error)
         self.reporter.report(GuardEvent("store_error", exception=error))

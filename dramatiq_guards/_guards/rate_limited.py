@@ -1,4 +1,6 @@
-from collections.abc import Callable, Iterable, Mapping
+import copy
+import inspect
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from dramatiq import MessageProxy
@@ -6,11 +8,11 @@ from dramatiq import MessageProxy
 from .. import _values as values
 from .._errors import ConfigurationError
 from .._gate import Demand, Guard
-from .._keys import KeyPattern, actor_scope, literal, scoped_key
+from .._keys import KeyPattern, actor_scope, fields_of, is_literal, literal, scoped_key
 from .._limiters import retuned
 from .._limits import Limit, LimiterName, Limits, RateLimit, cost, limits
 from .._options import Options
-from .._parameters import Reader
+from .._parameters import Reader, checked
 from .._store import Claim, Rule, rate_claim
 
 Claims = Reader[list[Claim]]
@@ -61,11 +63,12 @@ class RateDemand(Demand):
         for limit in own:
             by_key.setdefault(limit.by, []).append(limit)
         parts = [self._limiter(name, path) for name in dict.fromkeys(names)]
-        keyed = [by for by in by_key if by is not None]
+        # Two templates may give the same text, as a user's id and a team's do, and are not one quota.
+        # Literal keys are told apart by their text alone, and share one place.
+        places = list(dict.fromkeys(None if is_literal(by) else by for by in by_key if by not in (None, _no_key)))
         for by, group in by_key.items():
-            # Two keys may give the same text, as a user's id and a team's do, and are not one quota.
-            suffix = f"~{keyed.index(by) + 1}" if by in keyed[1:] else ""
-            parts.append(self._one_key(group, scope + suffix))
+            place = 0 if by in (None, _no_key) else places.index(None if is_literal(by) else by)
+            parts.append(self._one_key(group, f"{scope}~{place + 1}" if place else scope))
         if len(parts) == 1:
             return parts[0]
         return lambda message: list({claim.key: claim for part in parts for claim in part(message)}.values())
@@ -95,11 +98,25 @@ class RateDemand(Demand):
 
         def claims(message: MessageProxy) -> list[Claim]:
             def compile(value: Any) -> Claims:
-                return self._compile(tuple(_as_meant(limits(value), message)), scope, path)
+                return self._compile(tuple(self._resolved(item, message) for item in limits(value)), scope, path)
 
-            return values.explained(compile, choose(message), where)(message)
+            return checked(compile, choose(message), where, message)(message)
 
         return claims
+
+    def _resolved(self, item: Limit | LimiterName, message: MessageProxy) -> Limit | LimiterName:
+        """Make a key literal: the list may differ for each message, so a limit's place in it cannot name its quota."""
+        if not isinstance(item, Limit) or item.by is None:
+            return item
+        by = item.by
+        # `Limit(by=customer)` passes an argument, whose braces are not a template's.
+        if isinstance(by, str) and by in (*message.args, *message.kwargs.values()):
+            by = literal(by)
+        names = ",".join(inspect.signature(by).parameters if callable(by) else fields_of(by))
+        value = self._parameters.key(by)(message)
+        resolved = copy.copy(item)
+        resolved.by = _no_key if value is None else literal(f"{names}={value}" if names else value)
+        return resolved
 
     def _one_key(self, group: list[Limit], scope: str) -> Claims:
         """The limits that share a ``by`` are one claim, with one line and a counter each."""
@@ -144,10 +161,5 @@ class RateDemand(Demand):
             raise ConfigurationError(f"A cost in {self._where} is {shown}: {error}") from None
 
 
-def _as_meant(chosen: Limits, message: MessageProxy) -> Iterable[Limit | LimiterName]:
-    """``Limit(by=customer)`` in a callable passes an argument, whose braces are not a template's."""
-    for item in chosen:
-        has_braces = isinstance(item, Limit) and isinstance(item.by, str) and ("{" in item.by or "}" in item.by)
-        if isinstance(item, Limit) and has_braces and item.by in (*message.args, *message.kwargs.values()):
-            item = Limit(item.rate, by=literal(item.by), cost=item.cost, burst=item.burst)
-        yield item
+def _no_key() -> None:
+    """The ``by`` of a limit whose own gave ``None``."""

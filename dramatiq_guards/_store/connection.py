@@ -8,10 +8,10 @@ import os
 import secrets
 from collections.abc import Callable
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 import redis
 from redis.backoff import NoBackoff
-from redis.connection import parse_url
 from redis.exceptions import NoScriptError, RedisClusterException
 from redis.retry import Retry
 
@@ -31,9 +31,14 @@ def is_client(value: object) -> bool:
 
 def check_url(url: str) -> None:
     try:
-        if not url.startswith("memory://"):
-            parse_url(url)
-    except ValueError:
+        parts = urlsplit(url)
+        # A "/", "?" or "#" in a password ends the host early, and part of the password would be logged as one.
+        if parts.scheme != "unix" and "@" in parts.path + parts.query + parts.fragment:
+            raise ValueError
+        if parts.scheme != "memory":
+            # This does not connect. An unknown name in the query is a TypeError.
+            redis.ConnectionPool.from_url(url).make_connection()
+    except (ValueError, TypeError, redis.RedisError):
         raise ValueError("check its port and its query, and percent-encode the password.") from None
 
 

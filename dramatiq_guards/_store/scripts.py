@@ -7,17 +7,17 @@ from typing import NamedTuple
 
 _RATES = ("window", "bucket", "rate")
 _CLAIMS = ("core", "state", *_RATES, "lock", "circuit")
-_WAITERS = ("timers", "records", "waiter", "call")
-_LINES = (*_WAITERS, "lane", "lock_line")
+_WAITERS = ("timers", "records", "waiter")
+_LINES = (*_WAITERS, "call", "lane", "lock_line")
 
 # Lua sets up each function on every run, so "start" and "finish" return before the files that they can do without.
 _PARTS = {
     "admit": (*_CLAIMS, "start", *_LINES, "join", "booking", "admit"),
     "finish": ("core", "state", "lock", "timers", "finish", *_RATES, "failure"),
-    "running": (*_CLAIMS, "timers", "refund", "running"),
+    "running": ("core", "state", *_RATES, "lock", "timers", "refund", "running"),
     "dispatch": (*_CLAIMS, *_LINES, "dispatch"),
-    "inspect": (*_CLAIMS, *_WAITERS, "inspect"),
-    "steer": (*_CLAIMS, *_WAITERS, "steer"),
+    "inspect": ("core", "state", *_RATES, "lock", *_WAITERS, "inspect"),
+    "steer": ("core", "state", "window", "lock", *_WAITERS, "call", "steer"),
 }
 
 

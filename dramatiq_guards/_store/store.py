@@ -20,6 +20,8 @@ FORMAT = 1
 
 #: A store that refuses writes still answers reads, so its outage ends only after this long without a refusal.
 _QUIET_SECONDS = 10
+#: After an outage in which leases may have ended, their holders get this long to take them again.
+_HEAD_START_SECONDS = 1
 
 Reply = dict[str, Any]
 
@@ -52,8 +54,10 @@ class Store:
         self._encoded_prefix, self.lease = self.prefix.encode(), lease
         self._connections = Connections(client, self.prefix)
         self._constants = f'"lease":{lease},"lead":{lead},"warm_up":{warm_up}'
-        #: What the last request failed with, until one succeeds.
+        #: What the last request failed with, until the store is fit for admissions again.
         self.error: StoreError | None = None
+        self.failures = 0
+        self._back_since: float | None = None
         self.outage_began: float | None = None
         self._outage_lasts_until = 0.0
         #: Told when an outage begins, and with ``None`` when it ends.
@@ -100,6 +104,7 @@ class Store:
             reply = self._connections.use(exchange, *arguments)
         except REDIS_ERRORS as cause:
             self.error = error = StoreError(f"{type(cause).__name__}: {cause}")
+            self.failures, self._back_since = self.failures + 1, None
             error.unreachable = not isinstance(cause, redis.ResponseError)
             if not error.unreachable:
                 self._outage_lasts_until = time.monotonic() + _QUIET_SECONDS
@@ -107,9 +112,15 @@ class Store:
                 self.outage_began = time.monotonic()
                 self.on_outage(error)
             raise error from cause
-        if self.outage_began is not None:
-            self.error = None
-            if time.monotonic() >= self._outage_lasts_until:
-                self.outage_began = None
-                self.on_outage(None)
+        if (began := self.outage_began) is not None:
+            self._recover(began, time.monotonic())
         return reply
+
+    def _recover(self, began: float, now: float) -> None:
+        back_since = self._back_since = self._back_since or now
+        if back_since - began > self.lease / 3000 and now < back_since + _HEAD_START_SECONDS:
+            return
+        self.error = None
+        if now >= self._outage_lasts_until:
+            self.outage_began = None
+            self.on_outage(None)

@@ -1,4 +1,5 @@
 -- Waiting in the broker. The store keeps only the order, and guesses when each turn will come.
+-- A request that `books` gives the longest hop in that field.
 
 local function booked_before(key, ticket)
   return redis_call('ZCOUNT', prefix .. 'booked:' .. key, '-inf', ticket - 1)
@@ -17,9 +18,11 @@ local function lock_booking(waiter, claim, state)
     if other.kind == 'rate' then spacing = max(spacing, spacing_of(other)) end
   end
   local guess = guess_remaining(state)
-  -- Nobody may pass a message that is booked too late, so a long wait is approached in halves.
-  local wait = (floor(rank / claim.limit) + 1) * max(state.hold_time or guess, 30)
-  if wait > 4000 then wait = wait / 2 end
+  -- Nobody may pass a message that is booked too late, and one slow holder says little about the
+  -- next. So a long wait is approached in halves, and in steps that at most double the time waited.
+  local pace = min(state.hold_time or guess, 2 * (state.last_hold or NEVER))
+  local wait = (floor(rank / claim.limit) + 1) * max(pace, 30)
+  if wait > 4000 then wait = min(wait / 2, max(waited_since(waiter.ticket), 5000)) end
   if rank == 0 then return now + min(wait, guess) end
   local previous = waiters.get((entry_at('line:' .. claim.key, rank - 1)))
   return max(now + wait, (previous.turn or now) + min(max(spacing, 1), 1000))
@@ -48,7 +51,7 @@ local function book(waiter, blocks)
     if at > turn then turn, slowest = at, block.claim end
   end
   if blocks[1].claim.kind == 'lock' then slowest = blocks[1].claim end
-  local delay = math.ceil(max(min(turn, now + LONGEST_HOP, request.deadline or NEVER) - now, 0))
+  local delay = math.ceil(max(min(turn, now + request.books, request.deadline or NEVER) - now, 0))
   waiter.turn = turn
   move(waiter, 'booked', slowest.key)
   reserve(waiter, slowest)

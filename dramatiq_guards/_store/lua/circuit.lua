@@ -13,7 +13,7 @@ end
 function circuit.take(claim, _, result)
   local state = state_of(claim.key)
   if state.open_until then
-    hold(claim.key)
+    hold(claim.key, request.token, now)
     state.remembered = now + max(claim.decay, request.lease)
     result.probe = true
   end

@@ -86,7 +86,7 @@ function operations.review()
   local page = redis_call('HSCAN', lanes.key, cursor, 'COUNT', 50)
   for index = 1, #page[2], 2 do
     local lane = lanes.get(page[2][index])
-    if lane.stamp ~= request.stamps[lane.actor] and entry_at('lane:' .. lane.id, 0) then
+    if lane.stamp ~= request.stamps[lane.actor] then
       lanes.put(lane).scouting = true
       wake('lane:' .. lane.id, now)
     end

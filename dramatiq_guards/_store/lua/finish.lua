@@ -12,6 +12,7 @@ local function finish_lock(claim, result)
   -- A slowly falling maximum: calling the next message too early costs more than too late.
   local state, held = state_of(claim.key), now - holder.since
   state.hold_time = max(held, math.ceil(0.8 * (state.hold_time or 0) + 0.2 * held - 0.5))
+  state.last_hold = held
   announce_lock(claim.key)
 end
 

@@ -63,9 +63,18 @@ local function each_rule(claims, visit)
   end
 end
 
+-- Gives the lane's rules this waiter's costs, and says whether they can ever fit.
+local function price(lane, waiter)
+  local fits = true
+  each_rule(lane.claims, function(rule, index)
+    rule.cost = waiter.costs and waiter.costs[index] or 1
+    fits = fits and rule.cost <= (rule.burst or rule.count)
+  end)
+  return fits
+end
+
 -- The claim that is ready last and when, and a claim whose line has an older lane.
 local function obstacles(lane, waiter)
-  each_rule(lane.claims, function(rule, index) rule.cost = waiter.costs and waiter.costs[index] or 1 end)
   local place, slowest, latest, queued = {ticket = waiter.ticket, share = 1}, nil, now, nil
   for _, claim in ipairs(lane.claims) do
     local at = ready_at(claim, place)
@@ -85,8 +94,9 @@ local function advance(lane)
     if not id or lane.stalled then return unpark(lane) end
 
     -- A deploy has changed an outdated lane's limits, and may have changed a scouting one's. Its
-    -- messages go and ask the running code.
-    local waiter, unchecked = waiters.get(id), lane.outdated or lane.scouting
+    -- messages go and ask the running code, as does one that a lowered limit can never fit.
+    local waiter = waiters.get(id)
+    local unchecked = lane.outdated or lane.scouting or not price(lane, waiter)
     local slowest, at, queued = nil, now, nil
     if not unchecked then slowest, at, queued = obstacles(lane, waiter) end
     local near = at <= now + request.lead

@@ -18,10 +18,10 @@ local function holder_of(key, token)
   return holder and holder.ends > now and holder or nil
 end
 
-local function hold(key, longest)
-  local state, cap = edit_state(key), longest and now + longest
+local function hold(key, token, since, longest)
+  local state, cap = edit_state(key), longest and since + longest
   state.holders = state.holders or {}
-  state.holders[request.token] = {since = now, cap = cap, ends = min(now + request.lease, cap or NEVER)}
+  state.holders[token] = {since = since, cap = cap, ends = min(now + request.lease, cap or NEVER)}
 end
 
 -- How many messages in a lock's line come before this ticket.
@@ -35,6 +35,6 @@ function lock.ready_at(claim, state, place)
 end
 
 function lock.take(claim)
-  hold(claim.key, claim.expire_after)
+  hold(claim.key, request.token, now, claim.expire_after)
   state_of(claim.key).limit = claim.limit
 end

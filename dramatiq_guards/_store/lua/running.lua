@@ -1,14 +1,24 @@
 -- What may happen while an actor runs: its leases are renewed, its charges corrected, its keys paused.
 local operations = {}
 
+-- An outage of the store is not the holder's fault, and its actor still runs. Returns whether it
+-- has the lock as if nothing had happened.
+local function retake(lease)
+  local claim = lease.claim
+  local had_room = holders_of(state_of(claim.key)) < claim.limit
+  hold(claim.key, lease.token, lease.since, claim.expire_after)
+  state_of(claim.key).limit = claim.limit
+  return had_room and holder_of(claim.key, lease.token)
+end
+
 function operations.renew()
   local lost = {}
   for index, lease in ipairs(request.leases) do
-    local holder = holder_of(lease.key, lease.token)
+    local holder = holder_of(lease.claim.key, lease.token)
     if holder then
-      edit_state(lease.key)
+      edit_state(lease.claim.key)
       holder.ends = min(now + request.lease, holder.cap or NEVER)
-    else
+    elseif not (request.after_outage and lease.claim.kind == 'lock' and retake(lease)) then
       lost[#lost + 1] = index
     end
   end

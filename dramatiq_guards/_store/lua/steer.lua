@@ -49,10 +49,11 @@ function operations.purge()
   return for_each_waiter(function(waiter)
     local booked = waiter.state == 'booked'
     if not (booked or waiter.message) then return false end
+    local given_up_at = redis_call('ZSCORE', prefix .. 'due', 'waiter:' .. waiter.id)
     forget(waiter)
     if booked then
       move(new_waiter(waiter.id, waiter.actor, waiter.ticket), 'purged')
-      set_timer('waiter:' .. waiter.id, now + LONGEST_HOP + request.lease)
+      set_timer('waiter:' .. waiter.id, max(tonumber(given_up_at), now + request.lease))
     end
     return true
   end)

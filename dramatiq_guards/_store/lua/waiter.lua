@@ -7,8 +7,6 @@
 --   purged  booked, and to be dropped when it returns
 -- Whatever the state, it stays in its lock's line until it starts.
 
-local LONGEST_HOP = 15 * 60000
-
 local function new_waiter(id, actor, ticket)
   crowded = true
   count_up('actors', actor, 1)
