@@ -62,8 +62,9 @@ class Control:
         return self._steer("steer.pause", key, guard, duration=milliseconds)
 
     def resume(self, key: str, *, guard: str | None = None) -> list[KeyStatus]:
-        """End a pause, also one from ``RetryAfter``."""
-        return self._steer("steer.resume", key, guard)
+        """End a pause, also one from ``RetryAfter``. Returns the keys that were paused."""
+        paused = {row.guard for row in describe(self._store, self._resolve(key, guard)) if row.paused}
+        return [row for row in self._steer("steer.resume", key, guard) if row.guard in paused]
 
     def reset(self, key: str, *, guard: str | None = None) -> list[KeyStatus]:
         """Forget the quota used, close the circuit, or take the lock from its holders."""

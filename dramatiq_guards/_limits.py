@@ -30,6 +30,13 @@ class Rate(NamedTuple):
         return f"{self.starts:,}/{re.sub(r'^1(?=[a-z]+$)', '', values.duration_text(self.period))}"
 
 
+def _period(text: str) -> int:
+    try:
+        return values.duration(text if text[0] in "0123456789.-" else "1" + text)
+    except ValueError as error:
+        raise ValueError(f"a rate is written like '100/min' or '5/2s'. As for its period, {error}") from None
+
+
 def _rate(text: str) -> Rate:
     match = _RATE.fullmatch(_SHORTHAND.sub(r"/\1", text))
     if not match or re.search(r"\d ?(million|thousand|billion|hundred|[kmg]i?b|mio)", text):
@@ -37,7 +44,7 @@ def _rate(text: str) -> Rate:
     if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", match["count"]):
         raise ValueError("that dot could be a decimal point or mark thousands. Leave it out.")
     count = Fraction(re.sub("[,_ ]", "", match["count"])) * (1000 if match["scale"] else 1)
-    period = values.duration(match["period"] if match["period"][0] in "0123456789.-" else "1" + match["period"])
+    period = _period(match["period"])
     if 0 < count < 1:
         return Rate(1, values.duration(float(period / count)))
     if count.denominator > 1:

@@ -62,7 +62,18 @@ class Options:
 
     def compiled(self, name: str, compile: Callable[[Any], T]) -> T:
         """Check an option against the actor's parameters."""
-        return values.explained(compile, self[name], self.where(name))
+        value = self[name]
+        as_written = self.actor.options[name] if self.lookup(name).source == "actor" else value
+        return values.explained(lambda _: compile(value), as_written, self.where(name))
+
+    def key(self, name: str, key: str | Callable[..., Any]) -> Reader[str | None]:
+        """Reads a key that the option ``name`` has."""
+        if isinstance(key, str) and key in self.parameters.declared and self.lookup(name).source != "message":
+            raise ValueError(
+                f"the key {key!r} is also a parameter. Write '{{{key}}}' for a key from each message, "
+                "or choose another name for one key for all."
+            )
+        return self.parameters.key(key)
 
     def reader(self, name: str, parse: Callable[[Any], T]) -> Reader[T]:
         """An option's value for a message. A callable's answer is checked each time."""

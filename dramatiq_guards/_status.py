@@ -67,7 +67,9 @@ def survey(store: Store, kinds: list[str], containing: str, blocked_only: bool, 
     if not blocked_only and (limit is None or len(keys) < limit):
         quiet = (key for key in pages(store, "inspect.active_keys") if key not in blocked and wanted(key))
         keys += dict.fromkeys(islice(quiet, limit and limit + _QUIET_KEYS))
-    return sorted(describe(store, keys), key=_most_blocked_first)[:limit]
+    # A lock has state while a message that needs it waits for another guard.
+    rows = [row for row in describe(store, keys) if row.holders != 0 or row.waiting or row.paused]
+    return sorted(rows, key=_most_blocked_first)[:limit]
 
 
 def _most_blocked_first(row: KeyStatus) -> tuple[Any, ...]:

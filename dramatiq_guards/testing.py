@@ -117,9 +117,11 @@ class GuardTester:
         """Return when everything that can run now has run. Other messages go on waiting."""
         self._wait(timeout, for_waiting=False)
 
-    def join(self, timeout: Duration = "5s") -> None:
-        """Return when no message is left, in a queue or a line."""
+    def join(self, timeout: Duration = "5s", *, fail_fast: bool = True) -> None:
+        """Return when no message is left, in a queue or a line. With ``fail_fast``, raise a dead letter's error."""
         self._wait(timeout, for_waiting=True)
+        for queue_name in self.broker.get_declared_queues() - self.broker.get_declared_delay_queues():
+            self.broker.join(queue_name, fail_fast=fail_fast)
 
     def travel(self, duration: Duration) -> None:
         """Move the clock forward, running each message at the time that it falls due."""
@@ -173,9 +175,13 @@ class GuardTester:
 
 @pytest.fixture
 def guarded_broker() -> Iterator[Broker]:
-    """The global broker if it is a guarded ``StubBroker``, or else a new one for this test."""
+    """The global ``StubBroker`` if it has guards, or else a new one for this test."""
     previous = dramatiq.broker.global_broker
-    if isinstance(previous, StubBroker) and any(isinstance(each, Guard) for each in previous.middleware):
+    if previous and any(isinstance(each, Guard) for each in previous.middleware):
+        if not isinstance(previous, StubBroker):
+            raise ConfigurationError(
+                f"The app's actors would send to a real {type(previous).__name__}. Give them a StubBroker in tests."
+            )
         yield previous
         return
     # Dramatiq 1 has Prometheus among its defaults, and that works only under the dramatiq command.

@@ -211,3 +211,21 @@ def test_watch_prints_again_and_again(fleet):
         lines = [watch.stdout.readline() for _ in range(2)]
         watch.kill()
     assert lines == [b"[]\n"] * 2
+
+
+def test_status_leaves_out_free_locks_and_resume_says_what_was_paused(start):
+    guards = start()
+    job = dramatiq.actor(lambda key: None, actor_name="job", rate_limit="1/hour", overlap_key="{key}")
+    for key in range(5):
+        job.send(key)
+    guards.run_due()
+    assert [(row.key, row.waiting) for row in guards.control.status()] == [("@job", 4)]
+    guards.control.pause("@job:1")
+    assert [len(guards.control.resume(key)) for key in ("@job:9", "@job:1", "@job:1")] == [0, 1, 0]
+
+
+def test_check_explains_an_option_that_no_middleware_has(fleet):
+    workers = fleet('make_broker()\ndramatiq.actor(lambda: None, actor_name="job", rate_limt="1/s")')
+    done = workers.python("-m", "dramatiq_guards", "check", "app")
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert "rate_limt" in done.stderr and "Check their spelling" in done.stderr

@@ -383,3 +383,44 @@ def test_an_argument_that_a_callable_returns_is_not_shown(start, options):
     guards.run_due()
     (error,) = [message._exception for message in guards.broker.dead_letters]
     assert "is an argument of the message" in str(error) and "4111" not in str(error) and not error.__context__
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"overlap_key": "tenant"},
+        {"exception_threshold": 5, "exception_key": "tenant"},
+        {"rate_limit": Limit("1/min", by="tenant")},
+    ],
+)
+def test_a_key_that_is_a_parameter_without_its_braces_is_refused(start, options):
+    start()
+    with pytest.raises(ConfigurationError, match="Write '{tenant}'"):
+        dramatiq.actor(lambda tenant: None, actor_name="job", **options)
+
+
+def test_a_messages_key_may_be_a_parameters_name(start):
+    guards, ran = start(), []
+    job = dramatiq.actor(
+        lambda tenant: ran.append(tenant), actor_name="job", rate_limit=lambda tenant: Limit("9/s", by=tenant)
+    )
+    job.send_with_options(args=("tenant",), overlap_key="tenant")
+    job.send_with_options(args=("tenant",), rate_limit=Limit("9/s", by="tenant"))
+    guards.join()
+    assert ran == ["tenant", "tenant"]
+
+
+@pytest.mark.parametrize(
+    "options, warning",
+    [
+        ({"overlap_key": True, "overlap_expire_after": 60}, "write '60s'"),
+        ({"retry_until": 3600}, "write '3600s'"),
+        ({"rate_limit": "1/s", "max_retries": 0}, "max_retries=0"),
+        ({"rate_limit": "1/s", "max_retries": 0, "rate_limit_release": "drop"}, None),
+        ({"overlap_key": True, "overlap_expire_after": "60ms"}, None),
+    ],
+)
+def test_check_warns_of_likely_mistakes(start, options, warning):
+    guards = start()
+    dramatiq.actor(lambda: None, actor_name="job", **options)
+    assert [warning in each for each in guards.control.check().warnings] == [True] * bool(warning)

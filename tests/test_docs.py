@@ -42,10 +42,12 @@ def test_a_sample_is_valid(on_redis, name):
 
 
 def test_the_testing_page_passes(pytester):
-    conftest, tests = blocks("testing.md", "python")
+    conftest, tests, app = blocks("testing.md", "python")
     pytester.makeconftest(conftest)
     pytester.makepyfile(tests)
     pytester.runpytest_subprocess().assert_outcomes(passed=2)
+    pytester.makepyfile(tasks=app, test_app="import tasks\ndef test(guards): assert guards.broker is tasks.broker")
+    pytester.runpytest_subprocess("test_app.py").assert_outcomes(passed=1)
 
 
 def test_the_readmes_app_and_the_commands_on_it(fleet, redis_server):

@@ -5,6 +5,8 @@ import freezegun
 import pytest
 from dramatiq import QueueJoinTimeout
 
+from dramatiq_guards import ConfigurationError
+
 
 @pytest.fixture
 def ran(guards):
@@ -90,3 +92,16 @@ def test_an_apps_own_broker_is_used_and_each_test_starts_clean(pytester, monkeyp
             assert guards.control.count() == 1
     """)
     pytester.runpytest_subprocess().assert_outcomes(passed=3)
+
+
+def test_join_raises_a_dead_letters_error(guards):
+    dramatiq.actor(lambda: 1 / 0, actor_name="fails", rate_limit="9/s", max_retries=0).send()
+    guards.join(fail_fast=False)
+    with pytest.raises(ZeroDivisionError):
+        guards.join()
+
+
+def test_an_app_on_a_real_broker_is_refused(on_redis, request):
+    on_redis()
+    with pytest.raises(ConfigurationError, match="real RedisBroker"):
+        request.getfixturevalue("guards")

@@ -55,6 +55,11 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
             raise click.ClickException(f"Cannot import the app: {error}") from None
         except ConfigurationError as error:
             raise click.ClickException(str(error)) from None
+        except ValueError as error:
+            if "actor options are undefined" not in str(error):
+                raise
+            hint = "Check their spelling, and that the guards are installed before any actor is declared."
+            raise click.ClickException(f"{error}\n{hint}") from None
         except StoreError as error:
             raise click.ClickException(f"The store is unavailable. {error}") from None
         except BrokenPipeError:
@@ -134,7 +139,10 @@ def pause(control: Control, key: str, guard: str | None, duration: str | None) -
 @guard_option
 def resume(control: Control, key: str, guard: str | None) -> None:
     """End the pause on KEY."""
-    _confirm("Resumed", control.resume(key, guard=guard))
+    if rows := control.resume(key, guard=guard):
+        _confirm("Resumed", rows)
+    else:
+        click.echo(f"{key!r} was not paused.")
 
 
 @command

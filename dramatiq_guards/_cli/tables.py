@@ -57,7 +57,7 @@ def status_table(rows: list[KeyStatus], *, more: bool, filtered: bool) -> Render
     for row in rows:
         waiting = Text(f"{row.waiting:,}", "bold" if row.waiting else "dim")
         table.add_row(row.guard, Text(row.key), _state(row), waiting, _time(row.oldest_wait), _time(row.time_to_drain))
-    return Group(table, Text("There are more keys: use --key, --limit or --json.", "dim")) if more else table
+    return Group(table, Text("There are more keys: use --blocked, --key, --limit or --json.", "dim")) if more else table
 
 
 def explanation_tables(explanation: Explanation) -> RenderableType:

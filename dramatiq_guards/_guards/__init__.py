@@ -4,6 +4,7 @@ from typing import Any
 
 from dramatiq import Broker
 
+from .._settings import read_keywords
 from .rate_limited import RateLimited
 from .throttles_exceptions import ThrottlesExceptions
 from .without_overlapping import WithoutOverlapping
@@ -13,5 +14,6 @@ __all__ = ["RateLimited", "ThrottlesExceptions", "WithoutOverlapping", "install"
 
 def install(broker: Broker, **settings: Any) -> None:
     """Add all three guards to a broker. It takes the keywords that they take."""
+    read_keywords(settings, "install()")
     for guard in (RateLimited(**settings), WithoutOverlapping(), ThrottlesExceptions()):
         broker.add_middleware(guard)

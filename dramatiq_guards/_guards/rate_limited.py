@@ -1,6 +1,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from dramatiq import MessageProxy
@@ -40,7 +41,7 @@ class RateDemand(Demand):
 
     def __init__(self, options: Options) -> None:
         super().__init__(options, "rate_limit_release")
-        self._parameters, self._settings = options.parameters, options.settings
+        self._options, self._parameters, self._settings = options, options.parameters, options.settings
         self._limiters: dict[LimiterName, Claims] = {}
         scope = actor_scope(options.actor.actor_name)
         self._where = f"the rate_limit of actor {options.actor.actor_name!r}"
@@ -85,7 +86,7 @@ class RateDemand(Demand):
                 raise ValueError(
                     f"no limiter has the name {name!r}."
                     f"{values.suggestion(name, [*settings.limiters, *settings.limit_variables])} Add it to "
-                    f"RateLimited(limiters=...) or set DRAMATIQ_GUARDS_LIMIT_{name.upper()}."
+                    f"the keyword limiters, or set DRAMATIQ_GUARDS_LIMIT_{name.upper()}."
                 )
             if value is None:
                 return lambda message: []
@@ -137,7 +138,8 @@ class RateDemand(Demand):
         if by is None and not any(costs):
             constant = [rate_claim(scope, rules, waits=waits, has_by=False)]
             return lambda message: constant
-        key = None if by is None else self._parameters.key(by)
+        read_key = self._parameters.key if self._running else partial(self._options.key, "rate_limit")
+        key = None if by is None else read_key(by)
 
         def claims(message: MessageProxy) -> list[Claim]:
             priced = [

@@ -1,3 +1,4 @@
+from functools import partial
 from typing import Any
 
 from dramatiq import MessageProxy
@@ -30,7 +31,8 @@ class CircuitDemand(Demand):
         self._terms = options["exception_threshold"], options["exception_decay"]
         key = options["exception_key"]
         self._per_message = key is PER_MESSAGE
-        self._key = None if key in (None, PER_MESSAGE) else options.compiled("exception_key", options.parameters.key)
+        read_key = partial(options.key, "exception_key")
+        self._key = None if key in (None, PER_MESSAGE) else options.compiled("exception_key", read_key)
         own = KeyPattern(self._scope + ":", True) if self._per_message else KeyPattern(self._scope)
         self.key_patterns = {KeyPattern.of(key, None) if self._key else own}
 

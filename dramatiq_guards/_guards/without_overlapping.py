@@ -1,3 +1,5 @@
+from functools import partial
+
 from dramatiq import MessageProxy
 
 from .._errors import ConfigurationError
@@ -27,7 +29,7 @@ class LockDemand(Demand):
         self._expire_after = options["overlap_expire_after"]
         self._limit = options.reader("overlap_limit", holder_count)
         whole_actor = options["overlap_key"] is True
-        self._key = None if whole_actor else options.compiled("overlap_key", options.parameters.key)
+        self._key = None if whole_actor else options.compiled("overlap_key", partial(options.key, "overlap_key"))
         scope = None if self._shared else self._scope
         self.key_patterns = {KeyPattern(self._scope) if whole_actor else KeyPattern.of(options["overlap_key"], scope)}
         if whole_actor and self._shared and "overlap_shared" in options.given:
