@@ -133,7 +133,7 @@ class GuardTester:
             gone = stops = 0
             # Each window ends a safety margin late. An hour's travel should still reach the next of 1/hour.
             while (step := self._next_due()) is not None and gone + step <= length + min(
-                250 * (stops + 1), length / 45
+                250 * (stops + 1), length / 19
             ):
                 stopped.tick(timedelta(milliseconds=step))
                 gone, stops = gone + step, stops + 1

@@ -1,4 +1,7 @@
-"""The examples, on real workers, against HTTP services that enforce their own rules."""
+"""The examples, on real workers, against HTTP services that enforce their own rules.
+
+The periods are about the shortest that have the same safety margin as the examples' own.
+"""
 
 import json
 import subprocess
@@ -139,7 +142,7 @@ def test_shop_sync(example, serve):
 
 
 def test_llm_client(example, serve):
-    lock, requests, tokens = threading.Lock(), Window(40, 2), Window(1200, 2)
+    lock, requests, tokens = threading.Lock(), Window(120, 6), Window(3600, 6)
 
     def answer(path, body, now):
         used = len(body["text"]) // 4 + 10 + len(body["text"]) % 20
@@ -148,17 +151,17 @@ def test_llm_client(example, serve):
                 return 429, {"Retry-After": "1"}, {}
         return 200, {}, {"tokens": used}
 
-    workers = example("llm_client", LLM_API=serve(answer), DRAMATIQ_GUARDS_LIMIT_LLM="40/2s; 1200/2s")
+    workers = example("llm_client", LLM_API=serve(answer), DRAMATIQ_GUARDS_LIMIT_LLM="120/6s; 3600/6s")
     workers.start()
-    workers.run("for number in range(200): (summarise, translate)[number % 2].send('x' * (40 + number * 7 % 60))")
-    wait_until(lambda: len(tokens.calls) == 200, 60)
+    workers.run("for number in range(280): (summarise, translate)[number % 2].send('x' * (40 + number * 7 % 60))")
+    wait_until(lambda: len(tokens.calls) == 280, 60)
     assert (requests.refused, tokens.refused, workers.records("dead")) == (0, 0, [])
     # The estimates are nearly twice the real cost, so without settle() half the quota would go unused.
     assert tokens.share_used() >= 0.9
 
 
 def test_webhooks(example, serve):
-    lock, windows, calls = threading.Lock(), defaultdict(lambda: Window(20, 2)), defaultdict(list)
+    lock, windows, calls = threading.Lock(), defaultdict(lambda: Window(50, 5)), defaultdict(list)
 
     def answer(path, body, now):
         with lock:
@@ -169,18 +172,18 @@ def test_webhooks(example, serve):
         return status, {}, {}
 
     url = serve(answer)
-    workers = example("webhooks", DRAMATIQ_GUARDS_LIMIT_ENDPOINT="20/2s")
+    workers = example("webhooks", DRAMATIQ_GUARDS_LIMIT_ENDPOINT="50/5s")
     workers.start()
     workers.run(f"""
         from dramatiq_guards import Control
         deliver.send("busy", "{url}/busy", 0)
         while not Control(broker).count():
             time.sleep(0.01)
-        for name, count in [("busy", 4), ("dead", 100), ("gone", 5), ("good", 100)]:
+        for name, count in [("busy", 4), ("dead", 100), ("gone", 5), ("good", 150)]:
             for number in range(count):
                 deliver.send(name, f"{url}/{{name}}", number)
     """)
-    wait_until(lambda: len(windows["/good"].calls) == 100 and len(windows["/busy"].calls) == 5, 60)
+    wait_until(lambda: len(windows["/good"].calls) == 150 and len(windows["/busy"].calls) == 5, 60)
     assert [window.refused for window in windows.values()] == [0, 0]
     assert calls["/busy"][1] - calls["/busy"][0] >= 3
     # Those already running on the 16 threads when the third exception opened the circuit.

@@ -139,7 +139,7 @@ def test_a_script_repeated_after_a_lost_reply_takes_effect_once(on_redis, proxy)
     app.work()
     job.send("warm up")
     wait_until(lambda: calls and len(app.control.status()) == 1)
-    proxy.loses_reply = lambda request: b'"token"' in request and not (request in seen or seen.add(request))
+    proxy.loses_reply = lambda request: b'"token"' in request and b'"repeated"' not in request and not seen.add(request)
     for number in range(5):
         job.send(number)
     wait_until(lambda: len(calls) == 7 and not app.control.count())

@@ -22,9 +22,12 @@ class Rule(NamedTuple):
 
     @property
     def margin(self) -> int:
-        """Added to the window, because an actor's request follows its start by a few uneven milliseconds."""
+        """Added to the window, because an actor's request follows its start by a few uneven milliseconds.
+
+        A longer window frees more starts at once, and their requests queue up in the worker.
+        """
         span = self.period * self.capacity / self.starts
-        return round(min(max(span / 50, 20), 250, span / 10))
+        return round(min(max(span / 20 - 30, 20), 250, span / 10))
 
     def encode(self) -> str:
         burst = f',"burst":{self.burst}' if self.burst else ""

@@ -24,6 +24,9 @@ Client = redis.Redis | redis.RedisCluster
 REDIS_ERRORS = (redis.RedisError, RedisClusterException, OSError)
 TIMEOUT_SECONDS = 2
 
+# redis-py's general packer takes as long as a whole script does.
+_EVALSHA = b"*6\r\n$7\r\nEVALSHA\r\n$40\r\n%b\r\n$1\r\n1\r\n" + b"$%d\r\n%b\r\n" * 3
+
 
 def is_client(value: object) -> bool:
     return isinstance(value, Client)
@@ -72,7 +75,7 @@ class Sender:
     def __init__(self, connection: Any) -> None:
         self.connection = connection
         self.name = secrets.token_urlsafe(9)
-        self.number = 0
+        self.number = self._evaluated = 0
         self.reconnect()
 
     def reconnect(self) -> None:
@@ -81,17 +84,22 @@ class Sender:
         self.connection.connect()
 
     def command(self, *words: bytes) -> Any:
-        # redis-py's general packer takes as long as a whole script does.
-        packed = b"".join([b"$%d\r\n%b\r\n" % (len(word), word) for word in words])
-        self.connection.send_packed_command([b"*%d\r\n%b" % (len(words), packed)], False)
-        return self.connection.read_response(disable_decoding=True)
+        return self._exchange(b"".join(self.connection.pack_command(*words)))
 
     def evaluate(self, script: Script, prefix: bytes, fields: str, message: bytes) -> Any:
-        request = f'{{"sender":"{self.name}","number":{self.number},{fields}}}'.encode()
+        repeated = ',"repeated":true' if self.number == self._evaluated else ""
+        self._evaluated = self.number
+        request = f'{{"sender":"{self.name}","number":{self.number}{repeated},{fields}}}'.encode()
         try:
-            return self.command(b"EVALSHA", script.sha, b"1", prefix, request, message)
+            return self._exchange(
+                _EVALSHA % (script.sha, len(prefix), prefix, len(request), request, len(message), message)
+            )
         except NoScriptError:
             return self.command(b"EVAL", script.source, b"1", prefix, request, message)
+
+    def _exchange(self, packed: bytes) -> Any:
+        self.connection.send_packed_command([packed], False)
+        return self.connection.read_response(disable_decoding=True)
 
 
 class Connections:

@@ -8,7 +8,7 @@ end
 
 local function finish_lock(claim, result)
   local holder = free(claim.key)
-  if not holder then result.lost = claim.key return end
+  if not holder then result.lost = not request.repeated and claim.key or nil return end
   -- A slowly falling maximum: calling the next message too early costs more than too late.
   local state, held = state_of(claim.key), now - holder.since
   state.hold_time = max(held, math.ceil(0.8 * (state.hold_time or 0) + 0.2 * held - 0.5))
@@ -26,7 +26,8 @@ local function count_success(claim, probed, result)
 end
 
 local function finish(count_outcome)
-  return answer_once(function()
+  -- Freeing a lock twice does no harm.
+  return (count_outcome and answer_once or answer)(function()
     local result = {}
     for _, claim in ipairs(request.claims) do
       if claim.kind == 'lock' then

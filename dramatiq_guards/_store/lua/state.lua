@@ -39,8 +39,16 @@ local function save_states()
   end
 end
 
--- Runs a script's work and replies with JSON. A request that changed something is remembered
--- by its sender's number, so one that is repeated after a lost reply takes effect once.
+-- Runs a script's work and replies with JSON.
+local function answer(work)
+  local result = work()
+  save_states()
+  result.due_in = soonest_timer and soonest_timer - now
+  return encode(result)
+end
+
+-- A request that changed something is remembered by its sender's number, so one that is repeated
+-- after a lost reply takes effect once.
 local function answer_once(work)
   local name = prefix .. 'reply:' .. request.sender
   local last = redis_call('GET', name)
@@ -48,10 +56,7 @@ local function answer_once(work)
     local number, reply = string.match(last, '^(%d+) (.*)')
     if tonumber(number) >= request.number then return reply end
   end
-  local result = work()
-  save_states()
-  result.due_in = soonest_timer and soonest_timer - now
-  local reply = encode(result)
+  local reply = answer(work)
   if next(edited_states) or soonest_timer then
     redis_call('SET', name, request.number .. ' ' .. reply, 'PX', request.lease)
   end
