@@ -140,7 +140,7 @@ def sample(server, actor, count):
     return Cost(took, *((late - early) / count for early, late in zip(before, counters(), strict=True)))
 
 
-def measure(rounds=60, count=200, only=None):
+def measure(rounds=100, count=200):
     """Each contender's median cost a message, less that of an actor on a broker with no guards."""
     with RedisServer() as server, ExitStack() as cleanup:
         bare, guarded = StubBroker(), StubBroker()
@@ -155,21 +155,16 @@ def measure(rounds=60, count=200, only=None):
         def actor(name, function, broker=bare, **options):
             return dramatiq.actor(function, actor_name=name, broker=broker, **options)
 
-        actors = {name: actor(name, body_for(name)) for name in ("baseline", "baseline, async")}
-        actors |= {name: actor(name, body_for(name), guarded, **options) for name, options in OURS.items()}
+        baselines = {name: actor(name, body_for(name)) for name in ("plain", "async")}
+        actors = {name: actor(name, body_for(name), guarded, **options) for name, options in OURS.items()}
         actors |= {name: actor(name, function) for name, function in peers(server.url).items()}
-        samples, chance = {name: [] for name in actors if not only or name in only}, random.Random(0)
+        samples, chance = {name: [] for name in actors}, random.Random(0)
         for _ in range(rounds):
             for name in chance.sample(list(samples), len(samples)):
-                samples[name].append(sample(server, actors[name], count))
-    medians = {
-        name: [statistics.median(column) for column in zip(*each, strict=True)] for name, each in samples.items()
-    }
-    return {
-        name: Cost(*map(operator.sub, median, medians["baseline, async" if "async" in name else "baseline"]))
-        for name, median in medians.items()
-        if not name.startswith("baseline")
-    }
+                # Right beside each sample, because a shared machine changes speed from moment to moment.
+                baseline = sample(server, baselines["async" if "async" in name else "plain"], count)
+                samples[name].append(map(operator.sub, sample(server, actors[name], count), baseline))
+    return {name: Cost(*map(statistics.median, zip(*each, strict=True))) for name, each in samples.items()}
 
 
 def report(show):
@@ -179,6 +174,6 @@ def report(show):
         verdict = "" if target is None else f"{target}x, {'met' if theirs / mine >= target else 'missed'}"
         rows.append((ours, f"{mine:.0f}", peer, f"{theirs:.0f}", f"{theirs / mine:.2f}x", verdict))
     show("Time added to a message", ("Guards", "µs", "Peer", "µs", "Peer / guards", "Target"), rows)
-    rows = [(name, *(f"{max(figure, 0):.0f}" for figure in costs[name])) for name in OURS]
+    rows = [(name, *(str(round(figure)) for figure in costs[name])) for name in OURS]
     show("Each kind of guard", ("Guards", "µs added", "Store's CPU, µs", "Round trips"), rows)
     return costs
