@@ -81,13 +81,27 @@ def test_lines_survive_an_outage_of_the_brokers_own_redis(fleet, cleanup, outage
     server = cleanup.enter_context(RedisServer(durable=True))
     begin, end = OUTAGES.get(outage) or (lambda s: s.client.script_flush(),) * 2
     workers = fleet(APP, server.url)
-    workers.start()
+    group = workers.start()
     workers.run("for number in range(100): job.send(number)")
     workers.wait_for("run", 30)
     begin(server)
     time.sleep(3)
     end(server)
-    wait_until(lambda: len(set(numbers(workers.records("run")))) == 100, 60)
+
+    def left():
+        return 100 - len(set(numbers(workers.records("run"))))
+
+    def only_unacknowledged_are_left():
+        held = sum(server.client.scard(key) for key in server.client.keys("dramatiq:__acks__*"))
+        return left() <= held and not server.client.exists("{dramatiq-guards}:v1:waiters")
+
+    wait_until(only_unacknowledged_are_left, 60)
+    time.sleep(0.5)
+    if left():
+        # If the outage cut off the reply to a fetch, Dramatiq returns those messages only when their worker ends.
+        workers.stop(group)
+        workers.start(1, TEST_REDELIVER="1")
+    wait_until(lambda: not left(), 60)
     runs = workers.records("run")
     assert most_in_window([run["start"] for run in runs], 1) <= 20
     assert all(most_at_once([(r["start"], r["end"]) for r in runs if r["number"] % 8 == key]) == 1 for key in range(8))
