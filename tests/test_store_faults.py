@@ -1,6 +1,7 @@
 """A Redis that is killed, frozen, full or forgetful."""
 
 import re
+import threading
 import time
 
 import dramatiq
@@ -160,6 +161,47 @@ def test_a_script_repeated_after_a_lost_reply_takes_effect_once(on_redis, proxy)
     assert len(seen) >= 12 and set(calls[1:]) == set(range(5))
     assert app.control.status(guard="rate")[0].quotas[0].used == 7
     assert [app.count(kind) for kind in ("circuit_opened", "lease_lost", "store_error")] == [0, 0, 0]
+
+
+@pytest.mark.parametrize("late", ["reply", "failure"])
+def test_a_request_from_before_an_outage_neither_ends_it_nor_starts_another(on_redis, proxy, caplog, late):
+    caplog.set_level("INFO", "dramatiq_guards")
+    app, runs = on_redis(url=f"{proxy.url}?socket_timeout=60", waiting="store"), []
+    job = dramatiq.actor(lambda: runs.append(1), actor_name="job", rate_limit="9/hour")
+    sent, arrives, down, admissions = threading.Event(), threading.Event(), threading.Event(), []
+
+    def loses_reply(request):
+        if b'"token"' not in request:
+            return down.is_set()
+        admissions.append(request)
+        sent.set()
+        arrives.wait(60)
+        # A lost reply is asked for once more.
+        return late == "failure" and len(admissions) <= 2
+
+    def reports():
+        return re.findall("store is (unavailable|back)", caplog.text)
+
+    def after_more_requests():
+        enough = len(proxy.requests) + 4
+        wait_until(lambda: len(proxy.requests) >= enough)
+
+    proxy.loses_reply = loses_reply
+    app.work()
+    job.send()
+    wait_until(sent.is_set)
+    down.set()
+    wait_until(reports)
+    if late == "reply":
+        arrives.set()
+        wait_until(lambda: runs)
+        after_more_requests()
+    down.clear()
+    wait_until(lambda: reports()[-1] == "back")
+    arrives.set()
+    wait_until(lambda: runs)
+    after_more_requests()
+    assert reports() == ["unavailable", "back"]
 
 
 @pytest.mark.parametrize(

@@ -49,9 +49,9 @@ def admit(job: Job) -> None:
 
 def _negotiate(job: Job) -> None:
     runtime = job.runtime
-    if runtime.store.error:
+    if error := runtime.store.health.error:
         # Only the dispatcher tries a store that is down, so that workers do not each wait for a timeout.
-        raise StoreError(*runtime.store.error.args)
+        raise StoreError(*error.args)
     reply = _wait_in_thread(job) if job.expected else _ask(job)
     accepted: set[str] = set()
     while reply["verdict"] == "refused":

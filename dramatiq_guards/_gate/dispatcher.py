@@ -71,7 +71,7 @@ class Dispatcher(Background):
 
     def _wind_down(self) -> float:
         self._booting = True
-        if not self._store.error:
+        if not self._store.health.error:
             self._store.ask("dispatch.dispatch", receipts=self._receipts, budget=0)
             self._store.ask("dispatch.request_review", duration=REVIEW_AFTER_STOP)
         return 0

@@ -105,7 +105,7 @@ class Job:
     def postpone(self) -> NoReturn:
         """Try again soon at no cost, in the same place: the guards could not decide."""
         runtime = self.runtime
-        began = runtime.store.outage_began
+        began = runtime.store.health.outage_began
         delay = 0
         if began is not None and runtime.placement.shares_redis:
             # The queue is down too, and an outage strands the delayed messages that workers hold.

@@ -42,7 +42,7 @@ class Keeper(Background):
 
     def insist(self, name: str, claims: Sequence[Claim] = (), **fields: Any) -> Reply | None:
         """Ask the store now. If it is down, keep asking in the background and return ``None``."""
-        if not self._store.error:
+        if not self._store.health.error:
             try:
                 return self._store.ask(name, claims, **fields)
             except StoreError:
@@ -53,7 +53,7 @@ class Keeper(Background):
     def step(self) -> float:
         interval = self._store.lease / 3000
         try:
-            failures = self._store.failures
+            failures = self._store.health.failures
             after_outage = failures != self._failures_seen
             if after_outage or not 0 <= time.monotonic() - self._renewed < interval * 0.9:
                 self._renew_all(after_outage)

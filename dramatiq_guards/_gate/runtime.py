@@ -37,7 +37,7 @@ class Runtime:
             return
         # Not in the constructor, which may run before a fork.
         self._token_prefix = secrets.token_urlsafe(9)
-        self.store.on_due, self.store.on_outage = self.dispatcher.expect, self._report_outage
+        self.store.on_due, self.store.health.on_outage = self.dispatcher.expect, self._report_outage
         confirm_deliveries(self._broker)
         if self.metrics is None and has_prometheus(self._broker):
             self.metrics = Metrics(self.store)

@@ -1,7 +1,6 @@
-"""The store: requests to the Lua scripts, and whether they are getting through."""
+"""The store: requests to the Lua scripts."""
 
 import json
-import time
 from collections.abc import Callable, Sequence
 from json.encoder import encode_basestring_ascii as quote
 from typing import Any, NamedTuple, TypeVar
@@ -11,17 +10,13 @@ import redis
 from .._errors import StoreError
 from .claims import Claim
 from .connection import REDIS_ERRORS, Client, Connections, Sender
+from .health import Health
 from .scripts import script
 
 T = TypeVar("T")
 
 #: The version of everything that is stored: it is part of each key's name and each message's note.
 FORMAT = 1
-
-#: A store that refuses writes still answers reads, so its outage ends only after this long without a refusal.
-_QUIET_SECONDS = 10
-#: After an outage in which leases may have ended, their holders get this long to take them again.
-_HEAD_START_SECONDS = 1
 
 Reply = dict[str, Any]
 
@@ -54,14 +49,7 @@ class Store:
         self._encoded_prefix, self.lease = self.prefix.encode(), lease
         self._connections = Connections(client, self.prefix)
         self._constants = f'"lease":{lease},"lead":{lead},"warm_up":{warm_up}'
-        #: What the last request failed with, until the store is fit for admissions again.
-        self.error: StoreError | None = None
-        self.failures = 0
-        self._back_since: float | None = None
-        self.outage_began: float | None = None
-        self._outage_lasts_until = 0.0
-        #: Told when an outage begins, and with ``None`` when it ends.
-        self.on_outage: Callable[[StoreError | None], None] = lambda error: None
+        self.health = Health(lease)
         #: Told in how many milliseconds the dispatcher will have work.
         self.on_due: Callable[[float], None] = lambda due_in: None
 
@@ -100,27 +88,13 @@ class Store:
         self._connections.close()
 
     def _send(self, exchange: Callable[..., T], *arguments: Any) -> T:
+        phase = self.health.phase
         try:
             reply = self._connections.use(exchange, *arguments)
         except REDIS_ERRORS as cause:
-            self.error = error = StoreError(f"{type(cause).__name__}: {cause}")
-            self.failures, self._back_since = self.failures + 1, None
+            error = StoreError(f"{type(cause).__name__}: {cause}")
             error.unreachable = not isinstance(cause, redis.ResponseError)
-            if not error.unreachable:
-                self._outage_lasts_until = time.monotonic() + _QUIET_SECONDS
-            if self.outage_began is None:
-                self.outage_began = time.monotonic()
-                self.on_outage(error)
+            self.health.failed(phase, error)
             raise error from cause
-        if (began := self.outage_began) is not None:
-            self._recover(began, time.monotonic())
+        self.health.answered(phase)
         return reply
-
-    def _recover(self, began: float, now: float) -> None:
-        back_since = self._back_since = self._back_since or now
-        if back_since - began > self.lease / 3000 and now < back_since + _HEAD_START_SECONDS:
-            return
-        self.error = None
-        if now >= self._outage_lasts_until:
-            self.outage_began = None
-            self.on_outage(None)
