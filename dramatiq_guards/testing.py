@@ -4,7 +4,6 @@ Put ``pytest_plugins = ["dramatiq_guards.testing"]`` in ``conftest.py`` and ask 
 """
 
 import math
-import os
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -30,6 +29,11 @@ __all__ = ["GuardTester", "guarded_broker", "guards"]
 
 _POLL_SECONDS = 0.002
 _OVERRIDES = {"url": "memory://", "client": None, "waiting": "store"}
+
+
+def _real_seconds() -> float:
+    """A clock that goes on when time is frozen."""
+    return freezegun.api.real_monotonic()
 
 
 class _Enqueued(Middleware):
@@ -126,9 +130,12 @@ class GuardTester:
     def travel(self, duration: Duration) -> None:
         """Move the clock forward, running each message at the time that it falls due."""
         length = values.explained(values.delay, duration, "The duration to travel")
+        began, now = _real_seconds(), datetime.now(timezone.utc)
         if self._clock is None:
-            self._clock = self._cleanup.enter_context(freezegun.freeze_time(datetime.now(timezone.utc), tick=True))
-        with freezegun.freeze_time(datetime.now(timezone.utc)) as stopped:
+            self._clock = self._cleanup.enter_context(freezegun.freeze_time(now, tick=True))
+        with freezegun.freeze_time(now) as stopped:
+            # Messages may have started while the clock was stopping. It must not go back behind them.
+            stopped.tick(timedelta(seconds=_real_seconds() - began))
             self.run_due()
             gone = stops = 0
             # Each window ends a safety margin late. An hour's travel should still reach the next of 1/hour.
@@ -147,20 +154,20 @@ class GuardTester:
         return max(math.ceil(min(delays)), 1) if delays else None
 
     def _wait(self, timeout: Duration, *, for_waiting: bool) -> None:
-        # This clock goes on when time is frozen.
-        deadline = os.times().elapsed + values.explained(values.duration, timeout, "The timeout") / 1000
+        deadline = _real_seconds() + values.explained(values.duration, timeout, "The timeout") / 1000
         while not self._is_quiet(for_waiting):
-            if os.times().elapsed > deadline:
+            if _real_seconds() > deadline:
                 waiting = ", ".join(f"{row.waiting} on {row.key!r}" for row in self.control.status(blocked=True))
                 raise QueueJoinTimeout(f"Messages are left: {waiting or 'running or delayed'}. Try travel().")
             time.sleep(_POLL_SECONDS)
 
     def _is_quiet(self, for_waiting: bool) -> bool:
         runtime = self._gate.runtime
-        with runtime.dispatcher.stepping:
+        with runtime.dispatcher.stepping, runtime.keeper.stepping:
             enqueued = self._enqueued.count
             if self._has_work(for_waiting):
                 return False
+            runtime.keeper.step()
             runtime.dispatcher.step()
             waiting, _, timer = runtime.store.totals()
             idle = not waiting if for_waiting else timer is None or timer > 0

@@ -1,5 +1,7 @@
 """The fixtures of dramatiq_guards.testing."""
 
+import time
+
 import dramatiq
 import freezegun
 import pytest
@@ -27,6 +29,21 @@ def test_travel_runs_each_message_when_it_falls_due(guards, hourly, ran):
     assert len(ran) == 2
     guards.travel("3h")
     assert len(ran) == 5
+
+
+def test_travel_counts_from_a_message_that_ran_while_the_clock_was_stopping(guards, hourly, ran, monkeypatch):
+    freeze_time = freezegun.freeze_time
+
+    def slow_freeze_time(*arguments, **options):
+        if not ran:
+            time.sleep(0.5)
+            hourly.send(), hourly.send()
+            guards.run_due()
+        return freeze_time(*arguments, **options)
+
+    monkeypatch.setattr(freezegun, "freeze_time", slow_freeze_time)
+    guards.travel("1h")
+    assert len(ran) == 2
 
 
 def test_a_tests_own_freezegun_works_too(guards, hourly, ran):
