@@ -217,14 +217,17 @@ def test_the_dispatchers_work_does_not_grow_with_the_lines(on_redis, redis_serve
 
 def test_an_unguarded_actor_does_not_wait_for_a_backlog(anywhere):
     app, ran, stop = anywhere(), [], threading.Event()
-    job = recording(ran, rate_limit="5/100ms")
+    job = recording(ran, rate_limit="2/s")
     plain = dramatiq.actor(lambda: stop.set(), actor_name="plain")
-    for number in range(400):
+    app.control.pause("@job")
+    for number in range(100):
         job.send(number)
     app.work(threads=2)
-    wait_until(lambda: app.count("released") > 300)
+    wait_until(lambda: app.count("released") == 100, 90)
+    app.control.resume("@job")
+    wait_until(lambda: ran)
     plain.send()
-    assert stop.wait(30) and len(ran) < 400
+    assert stop.wait(30) and len(ran) < 100
 
 
 def test_a_long_wait_in_the_broker_goes_in_free_hops(stub, cleanup):
