@@ -250,3 +250,78 @@ def test_a_running_job_keeps_its_lock_through_an_outage_longer_than_its_lease(fl
     time.sleep(4)
     workers.touch("go")
     assert most_at_once([(run["start"], run["end"]) for run in workers.wait_for("run", 30)]) == 1
+
+
+@pytest.fixture
+def held_lock(cleanup):
+    """Makes an actor whose message 0 holds its lock until the test ends, and the list of its starts."""
+
+    def make():
+        starts, done = [], threading.Event()
+        cleanup.callback(done.set)
+
+        @dramatiq.actor(overlap_key=True)
+        def job(number):
+            starts.append(number)
+            if number == 0:
+                done.wait(60)
+
+        return job, starts
+
+    return make
+
+
+def test_a_full_store_still_renews_leases(on_redis, cleanup, held_lock):
+    store = cleanup.enter_context(RedisServer())
+    app = on_redis(url=store.url, lease="2s")
+    job, starts = held_lock()
+    app.work()
+    job.send(0)
+    wait_until(lambda: starts)
+    store.client.config_set("maxmemory", 1)
+    time.sleep(3)
+    assert [row.holders for row in app.control.status()] == [1]
+
+
+def test_a_lock_that_is_granted_during_an_outage_is_not_used(on_redis, proxy, held_lock):
+    app = on_redis(url=f"{proxy.url}?socket_timeout=60", waiting="store")
+    job, starts = held_lock()
+    sent, arrives = threading.Event(), threading.Event()
+
+    def loses_reply(request):
+        if b'"token"' not in request or arrives.is_set():
+            return sent.is_set()
+        sent.set()
+        return not arrives.wait(60)
+
+    proxy.loses_reply = loses_reply
+    app.work()
+    job.send(1)
+    wait_until(lambda: app.count("store_error"))
+    arrives.set()
+    wait_until(lambda: starts or app.count("store_error") > 1)
+    assert starts == []
+    proxy.loses_reply = lambda request: False
+    assert wait_until(lambda: starts, 60) == [1]
+
+
+def test_a_patient_client_notices_a_frozen_store_within_a_lease(on_redis, cleanup):
+    store = cleanup.enter_context(RedisServer())
+    app = on_redis(url=f"{store.url}?socket_timeout=600", lease="6s")
+    app.work()
+    store.freeze()
+    cleanup.callback(store.thaw)
+    wait_until(lambda: app.count("store_error"))
+
+
+def test_a_worker_that_boots_during_an_outage_gives_holders_their_head_start(on_redis, proxy, held_lock):
+    app = on_redis(url=proxy.url, waiting="store")
+    job, starts = held_lock()
+    proxy.loses_reply = lambda request: True
+    app.work()
+    wait_until(lambda: app.count("store_error"))
+    job.send(1)
+    back = time.monotonic()
+    proxy.loses_reply = lambda request: False
+    wait_until(lambda: starts)
+    assert time.monotonic() - back >= 0.9

@@ -85,6 +85,10 @@ def _ask(job: Job, message: bytes = b"", **fields: Any) -> Reply:
         **fields,
     )
     verdict = reply["verdict"]
+    error = runtime.store.health.error
+    if error and verdict == "start" and job.holding and runtime.on_store_error == "hold":
+        # It was on its way during the outage, and may have overtaken a holder whose lease lapsed.
+        raise StoreError(*error.args)
     if "now" in reply:
         job.attempts.sync(reply["now"])
     if verdict == "start":

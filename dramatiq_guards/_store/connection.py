@@ -103,8 +103,10 @@ class Sender:
 
 
 class Connections:
-    def __init__(self, client: Client, prefix: str) -> None:
+    def __init__(self, client: Client, prefix: str, lease: int) -> None:
         self._client, self._prefix = client, prefix
+        # A frozen store must be noticed before leases lapse.
+        self._longest_timeout = max(lease / 3000, TIMEOUT_SECONDS)
         self._idle: list[Sender] = []
         self._pid = os.getpid()
 
@@ -146,5 +148,5 @@ class Connections:
         pool = client.connection_pool
         settings = pool.connection_kwargs | {"retry": Retry(NoBackoff(), 0)}
         for timeout in ("socket_timeout", "socket_connect_timeout"):
-            settings[timeout] = max(settings.get(timeout) or TIMEOUT_SECONDS, 0.5)
+            settings[timeout] = min(max(settings.get(timeout) or TIMEOUT_SECONDS, 0.5), self._longest_timeout)
         return pool.connection_class(**settings)

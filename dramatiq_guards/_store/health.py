@@ -24,6 +24,7 @@ class Health:
         self.phase = 0
         #: Told when an outage begins, and with ``None`` when it ends.
         self.on_outage: Callable[[StoreError | None], None] = lambda error: None
+        self._last_well = float("-inf")
         self._back_since: float | None = None
         self._outage_lasts_until = 0.0
         self._lock = threading.Lock()
@@ -43,17 +44,18 @@ class Health:
         self.on_outage(error)
 
     def answered(self, phase: int) -> None:
-        if self.outage_began is None:
-            return
         now = time.monotonic()
+        if self.outage_began is None:
+            self._last_well = now
+            return
         with self._lock:
             if phase != self.phase:
                 return
             back_since = self._back_since = self._back_since or now
-            if back_since - self.outage_began > self._renewal_seconds and now < back_since + _HEAD_START_SECONDS:
+            if back_since - self._last_well > self._renewal_seconds and now < back_since + _HEAD_START_SECONDS:
                 return
             self.error = None
             if now < self._outage_lasts_until:
                 return
-            self.outage_began, self.phase = None, self.phase + 1
+            self.outage_began, self.phase, self._last_well = None, self.phase + 1, now
         self.on_outage(None)

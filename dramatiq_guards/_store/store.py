@@ -47,7 +47,7 @@ class Store:
     def __init__(self, client: Client, *, prefix: str, lease: int, lead: int, warm_up: int = 0) -> None:
         self.prefix = f"{{{prefix}}}:v{FORMAT}:"
         self._encoded_prefix, self.lease = self.prefix.encode(), lease
-        self._connections = Connections(client, self.prefix)
+        self._connections = Connections(client, self.prefix, lease)
         self._constants = f'"lease":{lease},"lead":{lead},"warm_up":{warm_up}'
         self.health = Health(lease)
         #: Told in how many milliseconds the dispatcher will have work.

@@ -12,6 +12,8 @@ local function retake(lease)
 end
 
 function operations.renew()
+  -- A full Redis lets a script write only if it begins by deleting. Leases must not lapse there.
+  redis_call('DEL', prefix .. 'nothing')
   local lost = {}
   for index, lease in ipairs(request.leases) do
     local holder = holder_of(lease.claim.key, lease.token)
