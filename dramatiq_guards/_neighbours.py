@@ -5,6 +5,7 @@ from typing import Any
 
 from dramatiq import Broker, Message, Worker
 from dramatiq.brokers.redis import RedisBroker
+from dramatiq.brokers.stub import StubBroker
 
 _DELAY_CHECK = 10
 
@@ -52,3 +53,9 @@ def watch_delays_closely(broker: Broker, thread: Any) -> None:
     """An idle consumer looks at its delayed messages once a second. Except on Redis, a look costs no request."""
     if not isinstance(broker, RedisBroker) and thread.queue_name.endswith(".DQ"):
         thread.worker_timeout = min(thread.worker_timeout, _DELAY_CHECK)
+
+
+def hold_every_stub_delay(broker: Broker, thread: Any) -> None:
+    """Dramatiq may give a stub's delay queue a plain queue's small prefetch, which hides messages that are due."""
+    if isinstance(broker, StubBroker) and thread.queue_name.endswith(".DQ"):
+        thread.prefetch = sys.maxsize

@@ -8,6 +8,7 @@ import pytest
 from dramatiq import QueueJoinTimeout
 
 from dramatiq_guards import ConfigurationError
+from dramatiq_guards.testing import GuardTester
 
 
 @pytest.fixture
@@ -44,6 +45,17 @@ def test_travel_counts_from_a_message_that_ran_while_the_clock_was_stopping(guar
     monkeypatch.setattr(freezegun, "freeze_time", slow_freeze_time)
     guards.travel("1h")
     assert len(ran) == 2
+
+
+def test_a_short_delay_does_not_wait_behind_long_ones(guarded_broker):
+    ran = []
+    job = dramatiq.actor(lambda tag: ran.append(tag), actor_name="job")
+    with GuardTester(guarded_broker) as guards:
+        for _ in range(50):
+            job.send_with_options(args=["late"], delay=3_600_000)
+        job.send_with_options(args=["soon"], delay=60_000)
+        guards.travel("2min")
+        assert ran == ["soon"]
 
 
 def test_a_tests_own_freezegun_works_too(guards, hourly, ran):

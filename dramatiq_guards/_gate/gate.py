@@ -9,7 +9,7 @@ from dramatiq import Actor, Broker, Message, MessageProxy, Middleware, Worker
 
 from .._errors import ConfigurationError
 from .._keys import KeyPattern
-from .._neighbours import watch_delays_closely
+from .._neighbours import hold_every_stub_delay, watch_delays_closely
 from .._options import encodable
 from .._schema import MESSAGE_OPTIONS, NOTE
 from .._settings import Settings
@@ -73,6 +73,7 @@ class Gate(Middleware):
             self.runtime.add_worker(worker)
 
     def after_consumer_thread_boot(self, broker: Broker, thread: Any) -> None:
+        hold_every_stub_delay(broker, thread)
         if self.runtime.waits_in_broker:
             watch_delays_closely(broker, thread)
 
