@@ -1,9 +1,15 @@
 """Each kind of Redis as the store."""
 
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import redis
 from support import most_at_once, most_in_window, wait_until
 from support.servers import RedisServer, free_port
+
+from dramatiq_guards._store import client_for
 
 APP = """
     import redis
@@ -73,3 +79,17 @@ def test_sentinel_through_a_failover(fleet, cleanup):
     check_everything_ran(workers)
     assert replica.client.info("replication")["role"] == "master"
     assert len(workers.records("run")) == 80
+
+
+def test_threads_that_connect_at_once_share_one_in_process_store(cleanup):
+    cleanup.callback(sys.setswitchinterval, sys.getswitchinterval())
+    sys.setswitchinterval(1e-6)
+
+    def count(client, together):
+        together.wait()
+        return client.incr("count")
+
+    with ThreadPoolExecutor(3) as threads:
+        for _ in range(300):
+            counts = threads.map(count, [client_for("memory://")] * 3, [threading.Barrier(3)] * 3)
+            assert sorted(counts) == [1, 2, 3]

@@ -55,7 +55,10 @@ def client_for(url: str) -> Client:
         raise ConfigurationError(
             "The in-process store needs the extra 'memory': pip install 'dramatiq-guards[memory]'"
         ) from None
-    return fakeredis.FakeRedis(server=fakeredis.FakeServer())
+    client = fakeredis.FakeRedis(server=fakeredis.FakeServer())
+    # The first connection makes the database. Threads that raced to it could each get their own.
+    client.ping()
+    return client
 
 
 def address_of(client: Client) -> str:
