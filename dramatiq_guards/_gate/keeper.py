@@ -51,7 +51,7 @@ class Keeper(Background):
         return None
 
     def step(self) -> float:
-        interval = self._store.lease / 3000
+        interval = self._store.renewal_seconds
         try:
             failures = self._store.health.failures
             after_outage = failures != self._failures_seen

@@ -106,10 +106,10 @@ class Sender:
 
 
 class Connections:
-    def __init__(self, client: Client, prefix: str, lease: int) -> None:
+    def __init__(self, client: Client, prefix: str, renewal_seconds: float) -> None:
         self._client, self._prefix = client, prefix
         # A frozen store must be noticed before leases lapse.
-        self._longest_timeout = max(lease / 3000, TIMEOUT_SECONDS)
+        self._longest_timeout = max(renewal_seconds, TIMEOUT_SECONDS)
         self._idle: list[Sender] = []
         self._pid = os.getpid()
 

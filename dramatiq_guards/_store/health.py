@@ -13,8 +13,8 @@ _HEAD_START_SECONDS = 1
 
 
 class Health:
-    def __init__(self, lease: int) -> None:
-        self._renewal_seconds = lease / 3000
+    def __init__(self, renewal_seconds: float) -> None:
+        self._renewal_seconds = renewal_seconds
         #: What the last request failed with, until the store is fit for admissions again.
         self.error: StoreError | None = None
         self.failures = 0

@@ -47,9 +47,11 @@ class Store:
     def __init__(self, client: Client, *, prefix: str, lease: int, lead: int, warm_up: int = 0) -> None:
         self.prefix = f"{{{prefix}}}:v{FORMAT}:"
         self._encoded_prefix, self.lease = self.prefix.encode(), lease
-        self._connections = Connections(client, self.prefix, lease)
+        #: How often a lease is renewed.
+        self.renewal_seconds = lease / 3000
+        self._connections = Connections(client, self.prefix, self.renewal_seconds)
         self._constants = f'"lease":{lease},"lead":{lead},"warm_up":{warm_up}'
-        self.health = Health(lease)
+        self.health = Health(self.renewal_seconds)
         #: Told in how many milliseconds the dispatcher will have work.
         self.on_due: Callable[[float], None] = lambda due_in: None
 
