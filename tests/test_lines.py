@@ -227,7 +227,7 @@ def test_an_unguarded_actor_does_not_wait_for_a_backlog(anywhere):
     app.control.resume("@job")
     wait_until(lambda: ran)
     plain.send()
-    assert stop.wait(30) and len(ran) < 100
+    assert stop.wait(30) and len(ran) < 16
 
 
 def test_a_long_wait_in_the_broker_goes_in_free_hops(stub, cleanup):

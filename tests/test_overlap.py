@@ -85,6 +85,8 @@ def test_overlap_limit_is_the_number_of_holders(anywhere, limit):
     def job(key):
         start = time.monotonic()
         together.wait(30)
+        # Long enough for a fourth holder to show.
+        time.sleep(0.05)
         spans.append((start, time.monotonic()))
 
     for _ in range(12):
