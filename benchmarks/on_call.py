@@ -17,10 +17,10 @@ from support.servers import RedisServer
 from werkzeug.test import Client
 
 from dramatiq_guards import Control, Limit, install, web
-from dramatiq_guards._gate import gate_of
-from dramatiq_guards._gate.needs import arrival_of, claims_of, needs_of
 from dramatiq_guards._ops.cli.output import json_text
-from dramatiq_guards._store.scripts import command_names, script
+from dramatiq_guards._store.scripts import lua_files, script
+from dramatiq_guards._worker.guard import gate_of
+from dramatiq_guards._worker.needs import arrival_of, claims_of, needs_of
 
 OPEN_PAGES, REFRESH_SECONDS, SHARE_SECONDS = 10, 2, 10
 #: The workers' speed is taken for this long with the pages open and with them closed, so many times in turn.
@@ -148,7 +148,7 @@ def purge(server, control, **filters):
 
 def script_times(server, cpu_before):
     """Redis tells which were slow by the wall clock, so a busy machine lengthens them."""
-    names, slow = {script(name).sha: name for name in command_names()}, defaultdict(list)
+    names, slow = {script(name).sha: name for name in lua_files()}, defaultdict(list)
     for entry in server.client.slowlog_get(100_000):
         words = entry["command"].split()
         if words[0].upper() == b"EVALSHA":

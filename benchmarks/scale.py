@@ -17,8 +17,8 @@ from support.fleet import Fleet
 from support.servers import RabbitServer, RedisServer
 
 from dramatiq_guards import Control, Limit, install
-from dramatiq_guards._gate import gate_of
-from dramatiq_guards._gate.needs import arrival_of, claims_of, needs_of
+from dramatiq_guards._worker.guard import gate_of
+from dramatiq_guards._worker.needs import arrival_of, claims_of, needs_of
 
 APP = """
     from dramatiq.brokers.rabbitmq import RabbitmqBroker

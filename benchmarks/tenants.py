@@ -9,7 +9,11 @@ from contextlib import closing
 from support.fleet import Fleet
 from support.servers import RedisServer
 
-from dramatiq_guards._store import Arrival, Done, Needs, Operator, RateClaim, Route, Rule, Store, Wish
+from dramatiq_guards._guards.rate.claim import RateClaim, Rule
+from dramatiq_guards._lines.operator import Operator
+from dramatiq_guards._lines.requests import Arrival, Done, Needs, Wish
+from dramatiq_guards._lines.routes import Route
+from dramatiq_guards._lines.store import Store
 
 ROUTE = Route.of("broker", "default", "job")
 #: So large that a start never waits for quota, and only the line's own cost shows.

@@ -1,17 +1,19 @@
 """Rate limits, overlap locks, circuits and unique jobs for Dramatiq actors."""
 
 from ._config.errors import ConfigurationError, LimitExceeded, MaxAttemptsExceeded, StoreError
+from ._config.events import GuardEvent
 from ._config.limits import Limit
 from ._config.locks import Overlap
 from ._config.policies import DROP, WAIT, Backoff, Jitter
 from ._config.retry_after import RetryAfter
 from ._config.templates import PER_MESSAGE
-from ._gate import settle
-from ._gate.events import GuardEvent
-from ._guards import Grant, Limiter, RateLimited, ThrottlesExceptions, Unique, WithoutOverlapping, install
+from ._limiter.acquisition import Grant
+from ._limiter.limiter import Limiter
 from ._ops.control import Control
 from ._ops.messages import MessageStatus, WaitingMessage
 from ._ops.status import KeyStatus
+from ._worker.guard import RateLimited, ThrottlesExceptions, Unique, WithoutOverlapping, install
+from ._worker.settling import settle
 
 __all__ = [
     "DROP",

@@ -12,9 +12,8 @@ from dramatiq.brokers.stub import StubBroker
 from dramatiq.middleware import default_middleware
 
 from ._config.errors import ConfigurationError
-from ._gate import guards_of
-from ._guards import install
 from ._testing.tester import GuardTester
+from ._worker.guard import guards_of, install
 
 __all__ = ["GuardTester", "guarded_broker", "guards"]
 

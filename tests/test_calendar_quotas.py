@@ -14,8 +14,12 @@ from support import wait_until
 from support.clocks import SteppedRedis
 
 from dramatiq_guards import ConfigurationError, Limit, Limiter, LimitExceeded, install
+from dramatiq_guards._guards.rate.claim import Change, RateClaim, Rule
+from dramatiq_guards._lines.operator import Operator
+from dramatiq_guards._lines.requests import Arrival, Done, Needs, Revision, Wish
+from dramatiq_guards._lines.routes import Route
+from dramatiq_guards._lines.store import Store
 from dramatiq_guards._ops.wording import quota_text
-from dramatiq_guards._store import Arrival, Change, Done, Needs, Operator, RateClaim, Revision, Route, Rule, Store, Wish
 
 LA = "America/Los_Angeles"
 MINUTE, HOUR, DAY = 60_000, 3_600_000, 86_400_000

@@ -6,7 +6,8 @@ import random
 import pytest
 from support.clocks import SteppedRedis
 
-from dramatiq_guards._store import RateClaim, Rule, Store
+from dramatiq_guards._guards.rate.claim import RateClaim, Rule
+from dramatiq_guards._lines.store import Store
 
 pytestmark = pytest.mark.newest_only
 

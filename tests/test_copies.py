@@ -5,8 +5,8 @@ import pytest
 from dramatiq.errors import ConnectionClosed
 from support import wait_until
 
-from dramatiq_guards._gate.gate import find_gate
-from dramatiq_guards._gate.process.copies import Copies
+from dramatiq_guards._copies.keeper import Copies
+from dramatiq_guards._worker.gate import find_gate
 
 DELAY_QUEUE, WAITERS = "default.DQ", "{dramatiq-guards}:v2:waiters"
 

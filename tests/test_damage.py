@@ -5,7 +5,8 @@ import pytest
 from support import wait_until
 
 from dramatiq_guards import StoreError
-from dramatiq_guards._store import Store, scripts
+from dramatiq_guards._lines.store import Store
+from dramatiq_guards._store import scripts
 
 
 @pytest.mark.parametrize("deleted", ["lanes", "waiters", "due:*", "line:*", "lines:*", "lane:*", "seats:*", "routes"])
@@ -74,12 +75,10 @@ def test_a_lost_log_errs_to_the_safe_side(start):
 def test_a_scripts_error_names_its_file_and_line_and_is_no_outage(redis_server):
     store, problems = Store(redis_server.client, prefix="test", lease=1000), []
     store.runner.connections.on_problem = problems.append
-    with pytest.raises(StoreError, match=r"commands/pause\.lua:(\d+)") as error:
+    with pytest.raises(StoreError, match=r"_ops/pause\.lua:(\d+)") as error:
         store.pause(None, None)
     place = error.value.args[0].split(":")
-    line = (
-        (scripts.files(scripts.__package__) / "lua" / place[0].split()[-1]).read_text().splitlines()[int(place[1]) - 1]
-    )
+    line = scripts.lua_files()["pause"].read_text().splitlines()[int(place[1]) - 1]
     assert problems == [f"A script of the guards failed: {error.value}"]
     assert "input.keys" in line and store.health.error is None
 

@@ -115,7 +115,7 @@ def test_the_documented_rights_are_enough(on_redis, store, caplog):
 
 
 def test_the_documented_rights_cover_every_command_of_the_scripts(store):
-    source = b"".join(scripts.script(name).source for name in scripts.command_names()).decode()
+    source = b"".join(scripts.script(name).source for name in scripts.lua_files()).decode()
     grouped = [
         each.decode()
         for right in RIGHTS

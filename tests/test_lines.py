@@ -62,7 +62,7 @@ def test_a_queue_with_no_worker_keeps_its_line_holds_up_no_other_and_costs_no_at
 )
 def test_a_deploy_applies_to_the_messages_that_wait(on_redis, monkeypatch, after, variables):
     # test_reviews.py waits for the real interval.
-    monkeypatch.setattr("dramatiq_guards._gate.process.review.AGE", 500)
+    monkeypatch.setattr("dramatiq_guards._worker.review.AGE", 500)
     app, ran = on_redis(limiters={"api": "1/hour"}), []
     line_up(app, recording(ran, rate_limit="api"), 20)
     for name, value in variables.items():

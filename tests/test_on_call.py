@@ -144,7 +144,7 @@ def test_a_key_that_is_no_guards_cannot_be_paused(start):
 def test_list_shows_the_front_of_a_line_without_a_search(start, monkeypatch):
     guards = start(limiters={"crm": Limit("1/hour", by="{tenant}")})
     send(guards, recording(rate_limit="crm")[0], *"aabb")
-    monkeypatch.delattr("dramatiq_guards._store.Operator.list_waiters")
+    monkeypatch.delattr("dramatiq_guards._lines.operator.Operator.list_waiters")
     assert next(guards.control.list("crm:b", show_args=True)).args == ("b", 3)
 
 

@@ -8,7 +8,7 @@ import pytest
 from support import wait_until
 
 from dramatiq_guards import Limit
-from dramatiq_guards._gate.gate import find_gate
+from dramatiq_guards._worker.gate import find_gate
 
 
 def test_a_deploy_that_raises_a_locks_limit_starts_its_line_while_a_holder_runs(deploy):

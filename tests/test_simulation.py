@@ -10,7 +10,7 @@ from support.clocks import SteppedRedis
 from support.histories import history_count, repeatable
 from support.world import BUSY_AFTER, CLAIMS, LEASE, World, rate
 
-from dramatiq_guards._store import Store
+from dramatiq_guards._lines.store import Store
 
 pytestmark = pytest.mark.newest_only
 

@@ -11,7 +11,10 @@ from support.clocks import SteppedRedis
 from support.proxy import Proxy
 from support.servers import RedisServer
 
-from dramatiq_guards._store import Execution, LockClaim, Store, Subscription
+from dramatiq_guards._guards.lock.demand import LockClaim
+from dramatiq_guards._lines.requests import Execution
+from dramatiq_guards._lines.store import Store
+from dramatiq_guards._store.subscription import Subscription
 
 APP = """
     broker = make_broker(lease="2s")

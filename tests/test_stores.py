@@ -18,7 +18,8 @@ from support.proxy import Proxy
 from support.servers import RedisServer, cluster, replicated, sentinel_of
 
 from dramatiq_guards import ConfigurationError, install
-from dramatiq_guards._store import client_for, replicas
+from dramatiq_guards._store import replicas
+from dramatiq_guards._store.clients import client_for
 
 APP = """
     import redis

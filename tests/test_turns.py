@@ -8,7 +8,7 @@ import pytest
 from support.clocks import SteppedRedis
 from support.world import World, rate
 
-from dramatiq_guards._store import LockClaim
+from dramatiq_guards._guards.lock.demand import LockClaim
 
 pytestmark = pytest.mark.newest_only
 

@@ -218,7 +218,7 @@ def test_an_interrupt_at_every_line_of_the_guards_loses_nothing(fleet, redis_ser
         from dramatiq_guards._store import scripts
 
         # A script is assembled once. An interrupt in that would have every later message start it again.
-        for command in scripts.command_names():
+        for command in scripts.lua_files():
             scripts.script(command)
 
         class Interrupts(dramatiq.Middleware):

@@ -10,7 +10,7 @@ from .._config import values
 from .._config.errors import ConfigurationError
 from .._config.keys import printable
 from .._config.parameters import Reader
-from .._gate import Gate
+from .._worker.gate import Gate
 
 
 def _texts(value: Any) -> tuple[str, ...]:

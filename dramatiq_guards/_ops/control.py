@@ -8,8 +8,8 @@ from typing_extensions import Unpack
 
 from .._config import values
 from .._config.values import Duration
-from .._gate import gate_of
-from .._store import Operator
+from .._lines.operator import Operator
+from .._worker.guard import gate_of
 from . import removal
 from .explain import Explanation, explain
 from .keys import resolve, resolve_guarded, scopes_with_keys

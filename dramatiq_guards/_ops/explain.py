@@ -9,7 +9,7 @@ from .._config.keys import printable
 from .._config.limits import Limit
 from .._config.schema import ATTEMPT_OPTIONS, OPTIONS, ORDER_OPTIONS, details_of
 from .._config.settings import Setting
-from .._gate import Gate
+from .._worker.gate import Gate
 
 _DURATIONS = {
     "lease",

@@ -4,8 +4,9 @@ from .._config import values
 from .._config.errors import ConfigurationError
 from .._config.keys import KeyPattern, printable, scoped_key
 from .._config.limits import LimiterName
-from .._gate import KINDS, Gate
-from .._store import RateClaim
+from .._guards.kinds import KINDS
+from .._guards.rate.claim import RateClaim
+from .._worker.gate import Gate
 from .kinds import kind_of, kinds_of, name_of
 from .scopes import scope_of
 

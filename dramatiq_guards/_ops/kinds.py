@@ -1,7 +1,7 @@
 """The kinds of key that operators see: each guard's, and the two that belong to no guard."""
 
 from .._config import values
-from .._gate import KINDS, SLEEP, UNREADABLE, Kind
+from .._guards.kinds import KINDS, SLEEP, UNREADABLE, Kind
 
 _UNGUARDED = {kind.name: kind for kind in (SLEEP, UNREADABLE)}
 

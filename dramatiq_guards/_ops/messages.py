@@ -11,8 +11,10 @@ from dramatiq.errors import DecodeError
 from .._config import values
 from .._config.errors import ConfigurationError
 from .._config.keys import UUID_TEXT, one_line, printable
-from .._gate import note_of
-from .._store import Listed, Operator, Place, actor_of
+from .._dramatiq.note import note_of
+from .._lines.operator import Operator
+from .._lines.operator_replies import Listed, Place
+from .._lines.routes import actor_of
 from .kinds import kind_of, name_of
 from .status import KeyStatus, describe, no_worker_for
 

@@ -12,9 +12,12 @@ from .._config.limiters import matched_rates
 from .._config.limits import LimiterName
 from .._config.locks import holder_count
 from .._config.rates import Rate, rates
-from .._gate import Gate
-from .._guards.rate_claims import RateClaims
-from .._store import Claim, LockClaim, OverrideRecord, RateClaim, Rule, RuleChange
+from .._guards.lock.demand import LockClaim
+from .._guards.rate.claim import RateClaim, Rule
+from .._guards.rate.limits import RateClaims
+from .._lines.claims import Claim
+from .._lines.requests import OverrideRecord, RuleChange
+from .._worker.gate import Gate
 from .kinds import kind_of, name_of
 from .scopes import is_in, is_scope, scope_of
 

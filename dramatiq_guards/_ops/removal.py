@@ -3,9 +3,11 @@
 from dramatiq import Message
 from dramatiq.errors import DecodeError
 
-from .._gate import Gate, Note, note_of, resend, with_note
-from .._gate.neighbours import show_as_purged
-from .._store import Done
+from .._dramatiq.neighbours import show_as_purged
+from .._dramatiq.note import Note, note_of, with_note
+from .._dramatiq.sending import resend
+from .._lines.requests import Done
+from .._worker.gate import Gate
 from .selection import Progress, Selection
 
 #: How many one script deletes, so that it stays short.

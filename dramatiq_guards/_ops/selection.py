@@ -10,8 +10,9 @@ from dramatiq import Message
 from .._config import values
 from .._config.errors import ConfigurationError
 from .._config.keys import printable
-from .._gate import Gate
-from .._store import Listed, actor_of, broker_prefix
+from .._lines.operator_replies import Listed
+from .._lines.routes import actor_of, broker_prefix
+from .._worker.gate import Gate
 from .arguments import ArgumentFilter
 from .keys import resolve
 from .kinds import kind_of, kinds_of

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from .._config.rates import Rate
-from .._store import CircuitClaim, KeyState, Operator
+from .._guards.circuit.demand import CircuitClaim
+from .._lines.operator import Operator
+from .._lines.operator_replies import KeyState
 from .kinds import kind_of, name_of
 from .scopes import scope_of
 

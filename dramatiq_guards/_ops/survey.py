@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
-from .._store import Operator
+from .._lines.operator import Operator
 from .scopes import is_below
 from .status import KeyStatus, describe
 

@@ -17,6 +17,10 @@ from .scripts import Script, script
 
 T = TypeVar("T")
 
+#: The version of what is stored. It is part of the keys' names and of each message's note.
+FORMAT = 2
+
+
 #: What Redis says when it is the server, and not the script, that is at fault.
 _SERVER_FAULT = re.compile(
     r"OOM|maxmemory|READONLY|read.only|NOREPLICAS|MISCONF|LOADING|BUSY|CLUSTERDOWN|MASTERDOWN|non local key"

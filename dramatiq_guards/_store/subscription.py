@@ -10,8 +10,7 @@ from .._config.errors import StoreError
 from .connection import REDIS_ERRORS
 from .primaries import server_of
 from .requirements import missing_right
-from .runner import Runner
-from .store import FORMAT
+from .runner import FORMAT, Runner
 
 #: How long a refusal stands before the store is asked again.
 _REFUSED_SECONDS = 5

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from dramatiq.middleware import SkipMessage
 
+from .._config.events import Reporter
 from .._config.values import Duration
-from .._gate.events import Reporter
-from .._gate.message.delivery import Delivery, current
-from .._gate.process.callers import Callers
+from .._worker.callers import Callers
+from .._worker.delivery import Delivery, current
 from .clock import POLL_SECONDS
 
 

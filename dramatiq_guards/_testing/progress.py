@@ -7,10 +7,10 @@ from typing import Any
 from dramatiq import Broker, Message, MessageProxy, Middleware, Worker
 
 from .._config import values
-from .._gate.process.line import TakenMessage
-from .._gate.process.review import AGE as REVIEW_AGE
-from .._gate.process.runtime import Runtime
 from .._ops.control import Control
+from .._worker.line import TakenMessage
+from .._worker.review import AGE as REVIEW_AGE
+from .._worker.runtime import Runtime
 from .callers import TravellingCallers
 
 

@@ -11,10 +11,10 @@ from dramatiq.brokers.stub import StubBroker
 
 from .._config import values
 from .._config.errors import ConfigurationError
+from .._config.events import GuardEvent
 from .._config.values import Duration
-from .._gate import gate_of
-from .._gate.events import GuardEvent
 from .._ops.control import Control
+from .._worker.guard import gate_of
 from .callers import TravellingCallers
 from .clock import POLL_SECONDS, Clock, real_seconds
 from .progress import Enqueued, Progress

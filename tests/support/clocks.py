@@ -7,7 +7,8 @@ from functools import cache
 
 import freezegun
 
-from dramatiq_guards._store import client_for, runner, scripts
+from dramatiq_guards._store import runner, scripts
+from dramatiq_guards._store.clients import client_for
 
 
 def takes(seconds):

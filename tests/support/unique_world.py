@@ -5,8 +5,10 @@ import json
 from dataclasses import dataclass
 from math import inf
 
-from dramatiq_guards._store import Arrival, Done, Ending, Execution, Needs, Route, Store, Wish
-from dramatiq_guards._store.sends import NewSend, Send, Sends, Sequel, UniqueClaim, UniqueScreening
+from dramatiq_guards._guards.unique.sends import NewSend, Send, Sends, Sequel, UniqueClaim, UniqueScreening
+from dramatiq_guards._lines.requests import Arrival, Done, Ending, Execution, Needs, Wish
+from dramatiq_guards._lines.routes import Route
+from dramatiq_guards._lines.store import Store
 
 LEASE, DAY = 3000, 86_400_000
 KEY, ROUTE = "unique:key", Route.of("broker", "queue", "job")

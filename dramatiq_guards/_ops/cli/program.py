@@ -12,7 +12,7 @@ from dramatiq.cli import import_broker
 from dramatiq.errors import DramatiqError
 
 from ..._config.errors import ConfigurationError, StoreError
-from ..._store import REDIS_ERRORS
+from ..._store.connection import REDIS_ERRORS
 from ..control import Control
 from ..discovery import import_django_actors
 from .commands import COMMANDS, check

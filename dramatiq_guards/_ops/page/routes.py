@@ -15,8 +15,8 @@ from werkzeug.routing import Map, MapAdapter, Rule
 from werkzeug.utils import redirect, send_from_directory
 
 from ..._config.errors import ConfigurationError, StoreError
-from ..._gate import KINDS
-from ..._store import REDIS_ERRORS
+from ..._guards.kinds import KINDS
+from ..._store.connection import REDIS_ERRORS
 from .. import wording
 from ..control import Control
 from ..overrides import SETTABLE_KINDS

@@ -1,0 +1,53 @@
+"""What the guards write in a message's option ``guards``."""
+
+from collections.abc import Mapping
+from typing import Any, TypedDict
+
+from dramatiq import Message, MessageProxy
+
+from .._config.schema import NOTE
+from .._store.runner import FORMAT
+
+
+class Note(TypedDict, total=False):
+    #: The stored format.
+    v: int
+
+    # These stay for all of a message's attempts.
+
+    #: When it was first due, if that was well after it was made.
+    first_due: int
+    #: Its last exception, as text.
+    error: str
+    #: How many of its exceptions no circuit counted.
+    exceptions: int
+    #: When a circuit first counted an exception of it.
+    failing_since: int
+    #: How often each kind of guard has released it for a fixed time.
+    releases: dict[str, int]
+    #: Its unique key, and its place among that key's sends.
+    send: list[Any]
+
+    # These belong to one wait, and the next delivery takes them off.
+
+    #: The origin of its waiter.
+    id: str
+    #: Its place in line.
+    ticket: int
+    #: Whether its last release also pays for a wait that follows.
+    paid: bool
+    #: How much of a long delay is left after this part.
+    remaining: int
+    #: In a safety copy: its waiter's id, and when a release for a fixed time ends.
+    copy_of: str
+    wakes_at: int
+
+
+def note_of(options: Mapping[str, Any]) -> Note:
+    note: Note = options.get(NOTE) or Note()
+    return note
+
+
+def with_note(message: Message[Any] | MessageProxy, note: Note, **options: Any) -> Message[Any]:
+    copy: Message[Any] = message.copy(options={**options, NOTE: {**note, "v": FORMAT}})
+    return copy

@@ -1,1 +1,0 @@
-"""What lives for one delivery of a message."""

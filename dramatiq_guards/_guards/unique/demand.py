@@ -1,0 +1,144 @@
+"""Sends of one key collapse into one run. docs/unique.md tells how, and lua/lib/collapsing.lua decides."""
+
+from functools import partial
+from typing import Any
+
+import msgspec
+from dramatiq import Message, MessageProxy
+from msgspec import Struct
+
+from ..._config import values
+from ..._config.errors import ConfigurationError
+from ..._config.events import EventKind, logger
+from ..._config.exact_keys import all_arguments, unambiguous
+from ..._config.keys import KeyPattern, actor_scope, printable, scoped_key
+from ..._config.options import Options
+from ..._config.parameters import Reader
+from ..._config.schema import NOTE
+from ..._dramatiq.neighbours import callbacks_of
+from ..._dramatiq.note import note_of
+from ..._lines.claims import Claim, Screening
+from ..._lines.store import Store
+from ..._store.runner import FORMAT
+from ..demand import Demand, Return, Sending
+from ..kinds import Kind
+from .newer_deliveries import NewerDeliveries
+from .sends import NewSend, Send, Sends, Sequel, UniqueClaim, UniqueScreening
+
+KIND = Kind(
+    UniqueClaim.kind, "Unique", ("debounce",), has_holders=True, asleep_text="holds it until its sends have paused"
+).register()
+
+#: The default of ``debounce_max_wait``, in quiet periods.
+_QUIET_PERIODS = 10
+
+
+class Stamp(Struct, array_like=True, omit_defaults=True):
+    """What the store said of a send, as its message's note has it. If the store was down, there is only the key."""
+
+    key: str
+    send: Send | None = None
+    #: With ``unique_until="end"``, whether a run of its key had started and not ended.
+    during_run: bool = False
+
+    @classmethod
+    def of(cls, message: MessageProxy) -> "Stamp | None":
+        written = note_of(message.options).get("send")
+        return msgspec.convert(written, cls) if written else None
+
+
+class UniqueDemand(Demand):
+    kind = KIND
+    tracks_messages = spares_last_attempt = True
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self._actor, self._scope = options.actor, actor_scope(options.actor.actor_name)
+        self._until_end = options["unique_until"] == "end"
+        self._debounce: int | None = options["debounce"] or None
+        self._max_wait = _max_wait(options)
+        self._key = options.compiled("unique_key", partial(_key_reader, options))
+        self._newer = NewerDeliveries()
+        key = options["unique_key"]
+        self.key_patterns = {KeyPattern(self._scope + ":", True) if key is True else KeyPattern.of(key, self._scope)}
+        if callbacks := callbacks_of(self._actor.options):
+            self.warnings.append(
+                f"Actor {self._actor.actor_name!r} has {callbacks[0]}, and a message with a callback is never "
+                "collapsed or debounced. Give the callback to just the messages that need it."
+            )
+
+    def _key_of(self, message: MessageProxy) -> str | None:
+        value = self._key(message)
+        return None if value is None else KIND.key(scoped_key(self._scope, value))
+
+    def claims(self, message: MessageProxy) -> list[Claim]:
+        key = self._key_of(message)
+        return [UniqueClaim(key, True, 1, screen=KIND.name)] if key else []
+
+    def before_send(self, message: Message[Any], sending: Sending) -> None:
+        note = {name: value for name, value in note_of(message.options).items() if name != "send"}
+        if stamp := self._stamp_for(message, sending):
+            note |= {"v": FORMAT, "send": msgspec.to_builtins(stamp)}
+        if note:
+            message.options[NOTE] = note
+
+    def _stamp_for(self, message: Message[Any], sending: Sending) -> Stamp | None:
+        if sending.is_composed or callbacks_of(message.options) or callbacks_of(self._actor.options):
+            return None
+        try:
+            # The key must be the one that a worker will work out, from the arguments as they arrive.
+            key = self._key_of(MessageProxy(Message.decode(message.encode())))
+        except Exception as error:
+            # The worker meets the same error, where it counts as the actor's.
+            logger.debug("Message %r has no unique key: %s", message.message_id, type(error).__name__)
+            return None
+        if key is None:
+            return None
+        request = NewSend(key, max(sending.delay, 0), self._debounce or 0, self._until_end, sending.token)
+        reply = sending.senders.ask(partial(Sends(sending.store.runner).number_send, request))
+        return Stamp(key, reply.send, reply.during_run) if reply else Stamp(key)
+
+    def on_delivery(self, message: MessageProxy) -> None:
+        if (stamp := Stamp.of(message)) and stamp.send:
+            self._newer.add(stamp.key, stamp.send)
+
+    def turn_away(self, message: MessageProxy) -> tuple[str, EventKind] | None:
+        if not (stamp := Stamp.of(message)):
+            return None
+        if stamp.during_run:
+            return stamp.key, "dropped"
+        return (stamp.key, "collapsed") if stamp.send and self._newer.collapses(stamp.key, stamp.send) else None
+
+    def _send_of(self, message: MessageProxy, claim: Claim) -> Send | None:
+        """A deploy may have changed the key since the send, and then its number says nothing."""
+        stamp = Stamp.of(message)
+        return stamp.send if stamp and stamp.key == claim.key else None
+
+    def screening(self, message: MessageProxy, claim: Claim) -> Screening:
+        send = self._send_of(message, claim)
+        collapsed = self._newer.take_count(claim.key, send) if send else 0
+        unnumbered = send is None and "send" in note_of(message.options)
+        return UniqueScreening(claim.key, send, collapsed, self._debounce, self._max_wait, unnumbered)
+
+    def after_delivery(self, message: MessageProxy, claim: Claim, back: Return | None, store: Store) -> None:
+        id, send = printable(str(message.message_id)), self._send_of(message, claim)
+        Sends(store.runner).follow_send(Sequel(claim.key, id, send, *(back or ())))
+
+
+def _key_reader(options: Options, key: Any) -> Reader[str | None]:
+    if key is True:
+        return all_arguments(options.parameters)
+    read = options.key("unique_key", key)
+    return read if callable(key) else unambiguous(key, read, options.parameters.key)
+
+
+def _max_wait(options: Options) -> int | None:
+    debounce, longest = options["debounce"], options["debounce_max_wait"]
+    if not debounce:
+        return None
+    if longest and longest < debounce and "debounce_max_wait" in options.given:
+        raise ConfigurationError(
+            f"{options.where('debounce_max_wait')} is {values.duration_text(longest)}, which is shorter than its "
+            f"debounce of {values.duration_text(debounce)}. Make it at least as long, or leave it out."
+        )
+    return int(max(longest or debounce * _QUIET_PERIODS, debounce))

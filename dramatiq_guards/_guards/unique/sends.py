@@ -1,0 +1,73 @@
+"""What the store is asked about the sends of unique keys. lua/lib/sends.lua describes what it keeps."""
+
+from msgspec import Struct
+
+from ..._lines.claims import Screening
+from ..._lines.replies import Nothing
+from ..._lines.requests import Request
+from ..._store.runner import Runner
+from ..lock.demand import LockClaim
+
+
+class Send(Struct, frozen=True):
+    """A send's place among those of its key."""
+
+    number: int
+    #: Only the numbers of one era are sure to be in order.
+    era: int
+    #: When its burst began, by the store's clock.
+    since: int
+
+
+class Numbered(Struct):
+    send: Send | None = None
+    during_run: bool = False
+
+
+class UniqueClaim(LockClaim, frozen=True, tag="lock", kw_only=True):
+    """To the store's lines, it is a lock like any other."""
+
+    kind = "unique"
+
+    #: Names the module that also hears when the lock is freed.
+    screen: str
+
+
+class UniqueScreening(Screening, frozen=True, tag="unique"):
+    send: Send | None = None
+    #: How many older messages this process has collapsed without asking.
+    collapsed: int = 0
+    debounce: int | None = None
+    max_wait: int | None = None
+    #: Whether the message should have a number, but the store was down or its key has changed.
+    unnumbered: bool = False
+
+
+class NewSend(Request):
+    key: str
+    delay: int
+    debounce: int
+    until_end: bool
+    #: The execution that sends it, if any.
+    token: str | None = None
+
+
+class Sequel(Request):
+    """What became of a message. With neither ``back_in`` nor ``waiter``, it has ended for good."""
+
+    key: str
+    id: str
+    send: Send | None = None
+    back_in: int | None = None
+    waiter: str | None = None
+
+
+class Sends:
+    def __init__(self, runner: Runner) -> None:
+        self._run = runner.run
+
+    def number_send(self, send: NewSend) -> Numbered:
+        return self._run("number_send", send, Numbered)
+
+    def follow_send(self, sequel: Sequel) -> None:
+        self._run("follow_send", sequel, Nothing)

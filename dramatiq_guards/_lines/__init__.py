@@ -1,0 +1,1 @@
+"""Where messages wait, and who goes next."""

@@ -1,0 +1,1 @@
+"""A message's way through a worker. docs/architecture.md walks through it."""

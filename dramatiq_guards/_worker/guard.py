@@ -1,0 +1,139 @@
+"""The middleware classes that users add. Each names the demand that its option makes of an actor."""
+
+from typing import Any
+
+from dramatiq import Actor, Broker, Message, Middleware, Worker
+from typing_extensions import Unpack
+
+from .._config import values
+from .._config.errors import ConfigurationError
+from .._config.events import logger
+from .._config.keys import KeyPattern
+from .._config.keywords import GuardSettings
+from .._config.options import Options
+from .._config.schema import ATTEMPT_OPTIONS, ORDER_OPTIONS, details_of
+from .._config.settings import LIMIT_PREFIX, VARIABLES, Environment, Settings, read_keywords
+from .._guards.circuit.demand import CircuitDemand
+from .._guards.demand import Demand
+from .._guards.lock.demand import LockDemand
+from .._guards.rate.demand import RateDemand
+from .._guards.rate.limits import KIND, RateClaims
+from .._guards.unique.demand import UniqueDemand
+from .._store.clients import check_client, check_url
+from .gate import Gate, find_gate
+
+# Every guard reads the environment, but one warning a variable is enough.
+_warned_by: dict[str, type] = {}
+
+
+class Guard(Middleware):
+    #: The actor option that turns this guard on.
+    option: str
+
+    def __init__(self, **settings: Unpack[GuardSettings]) -> None:
+        self.keywords = read_keywords(settings, type(self).__name__)
+        self.environment = Environment()
+        if "client" in self.keywords:
+            check_client(self.keywords["client"], "The keyword client")
+        if "url" in self.keywords:
+            check_url(self.keywords["url"], "The keyword url")
+        if "url" in self.environment.settings:
+            check_url(*self.environment.settings["url"])
+        for variable in self.environment.unknown:
+            if _warned_by.setdefault(variable, type(self)) is type(self):
+                nearest = values.suggestion(variable.upper(), [*VARIABLES, LIMIT_PREFIX + "<NAME>"])
+                logger.warning("The variable %r is unknown and has no effect.%s", variable, nearest)
+
+    def demand(self, options: Options) -> Demand:
+        raise NotImplementedError
+
+    def own_key_patterns(self, settings: Settings) -> set[tuple[str, KeyPattern]]:
+        """The keys that may be claimed with no actor, each with its kind."""
+        return set()
+
+    @property
+    def actor_options(self) -> set[str]:
+        return {self.option, *ATTEMPT_OPTIONS, *ORDER_OPTIONS, *details_of(self.option)}
+
+    # A middleware first meets its broker in one of these hooks. The gate goes to the end of the
+    # list that the broker is walking, so it gets the same hook next.
+
+    def before_declare_actor(self, broker: Broker, actor: Actor[..., Any]) -> None:
+        self.attach(broker)
+
+    def before_enqueue(self, broker: Broker, message: Message[Any], delay: int) -> None:
+        self.attach(broker)
+
+    def before_worker_boot(self, broker: Broker, worker: Worker) -> None:
+        self.attach(broker)
+
+    def attach(self, broker: Broker) -> Gate:
+        gate = find_gate(broker)
+        if gate is None or self not in gate.guards:
+            gate = gate or Gate(broker)
+            gate.configure(guards_of(broker))
+            if gate not in broker.middleware:
+                broker.add_middleware(gate)
+        return gate
+
+
+class RateLimited(Guard):
+    """Keeps the starts of actors with a ``rate_limit`` within their quota.
+
+    Parameters:
+      limiters: Limits by name, each shared by all the actors that name it.
+    """
+
+    option = "rate_limit"
+
+    def demand(self, options: Options) -> Demand:
+        return RateDemand(options)
+
+    def own_key_patterns(self, settings: Settings) -> set[tuple[str, KeyPattern]]:
+        limiters = (RateClaims.for_callers(name, settings) for name in {*settings.limiters, *settings.limit_variables})
+        return {(KIND.name, pattern) for limiter in limiters for pattern in limiter.key_patterns}
+
+
+class WithoutOverlapping(Guard):
+    """Keeps messages with the same ``overlap_key`` from running at the same time."""
+
+    option = "overlap_key"
+
+    def demand(self, options: Options) -> Demand:
+        return LockDemand(options)
+
+
+class ThrottlesExceptions(Guard):
+    """Holds messages back once ``exception_threshold`` exceptions show that a service is down."""
+
+    option = "exception_threshold"
+
+    def demand(self, options: Options) -> Demand:
+        return CircuitDemand(options)
+
+
+class Unique(Guard):
+    """Collapses the sends of one ``unique_key`` into one run, with the newest arguments."""
+
+    option = "unique_key"
+
+    def demand(self, options: Options) -> Demand:
+        return UniqueDemand(options)
+
+
+def install(broker: Broker, **settings: Unpack[GuardSettings]) -> None:
+    """Add all four guards to a broker. It takes the keywords that they take."""
+    read_keywords(settings, "install()")
+    for guard in (RateLimited(**settings), WithoutOverlapping(), ThrottlesExceptions(), Unique()):
+        broker.add_middleware(guard)
+
+
+def guards_of(broker: Broker) -> list[Guard]:
+    return [each for each in broker.middleware if isinstance(each, Guard)]
+
+
+def gate_of(broker: Broker) -> Gate:
+    gates = [guard.attach(broker) for guard in guards_of(broker)]
+    if not gates:
+        raise ConfigurationError("This broker has no guards. Add them with dramatiq_guards.install(broker).")
+    return gates[0]

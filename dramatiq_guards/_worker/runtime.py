@@ -1,0 +1,170 @@
+"""What a worker process shares between its messages: the store, its work queues, its threads and its reports."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from dramatiq import Actor, Broker, MessageProxy, Worker
+
+from .._config.errors import StoreError
+from .._config.events import GuardEvent, Reporter, logger
+from .._config.settings import Settings
+from .._copies.keeper import Copies
+from .._dramatiq.brokers import confirm_deliveries
+from .._dramatiq.consumers import Hooks, wrap_consumers
+from .._dramatiq.neighbours import has_prometheus
+from .._dramatiq.worker import replace_work_queue
+from .._guards.senders import Senders
+from .._lines.operator import Operator
+from .._lines.placement import Placement
+from .._lines.replies import Beat
+from .._store.background import Background
+from .._store.subscription import Subscription
+from .callers import Callers
+from .heartbeat import Heartbeat
+from .line import Line
+from .listener import Listener
+from .metrics import Metrics
+from .notices import log_override
+from .plan import Plan
+from .review import Review
+from .work_queue import WorkQueue
+
+
+class Runtime:
+    def __init__(self, broker: Broker, settings: Settings, plan_for: Callable[[Actor[..., Any]], Plan]) -> None:
+        self._broker, self._plan_for = broker, plan_for
+        self.placement = placement = Placement(broker, settings)
+        self.store = store = placement.store
+        self.operator = Operator(store.runner)
+        self.waits_in_broker = placement.waiting == "broker"
+        self.on_store_error: str = settings["on_store_error"]
+        self.reporter = Reporter(settings.listeners)
+        self.callers = Callers(self.reporter)
+        self.senders = Senders(self.operator, self.reporter)
+        self.work_queues: dict[Worker, WorkQueue] = {}
+        self.heartbeat = Heartbeat(store, self.served_addresses, self._hear_beat)
+        self.review = Review(broker, placement, plan_for, self.served_addresses)
+        self._copies = Copies(broker, placement, lambda: self.review.has_upgraded)
+        self._listener = Listener(Subscription(store.runner), self._hear_news)
+        self._metrics: Metrics | None = None
+        self._token_numbers = itertools.count()
+        self._epoch: int | None = None
+        self._reported: set[str] = set()
+        store.runner.connections.on_problem = self._report_problem
+
+    def _threads(self) -> list[Background]:
+        return [each for each in (self.review, self._copies, self._metrics, self.heartbeat, self._listener) if each]
+
+    def add_worker(self, worker: Worker) -> None:
+        line = Line(worker, self.placement, self.heartbeat)
+        self.work_queues[worker] = WorkQueue(line, self.heartbeat, worker.worker_threads, self.new_token)
+        replace_work_queue(worker, self.work_queues[worker])
+        if len(self.work_queues) > 1:
+            return
+        self.store.runner.take_new_name()
+        self.store.link_scripts()
+        self.store.health.on_outage = self._report_outage
+        confirm_deliveries(self._broker)
+        hooks = Hooks(self.heartbeat.beat_soon, self._hear_delivery)
+        self._unwrap_consumers = wrap_consumers(self._broker, self._copies, hooks, has_copies=self.waits_in_broker)
+        if self._metrics is None and has_prometheus(self._broker):
+            self._metrics = Metrics(self.operator)
+            self.reporter.listeners.append(self._metrics.count)
+        placement = self.placement
+        logger.info("Guards keep their state in %s. Messages wait in the %s.", placement.address, placement.waiting)
+        for thread in self._threads():
+            thread.start()
+
+    def wind_down(self, worker: Worker) -> None:
+        """Take no more waiters. Leases are still renewed, for the actors that have yet to end."""
+        if queue := self.work_queues.get(worker):
+            queue.line.is_stopping = True
+            queue.line.return_unwanted_offers()
+
+    def remove_worker(self, worker: Worker) -> None:
+        self.wind_down(worker)
+        if self.work_queues.pop(worker, None) and not self.work_queues:
+            for thread in self._threads():
+                thread.stop()
+            self._unwrap_consumers()
+            self.store.close()
+
+    def new_token(self) -> str:
+        """Names one execution, which is what a lease belongs to."""
+        return f"{self.store.runner.worker}.{next(self._token_numbers)}"
+
+    def served_addresses(self) -> list[str]:
+        """Those that have waiters, and that this process would run now."""
+        lines = [queue.line for queue in list(self.work_queues.values()) if queue.line.is_serving]
+        return list({address: None for line in lines for address in list(line.priorities)})
+
+    def learn_due(self, address: str, due_in: float) -> None:
+        for queue in list(self.work_queues.values()):
+            if queue.line.learn_due(address, due_in):
+                queue.wake_a_thread()
+
+    def is_first_report(self, subject: str) -> bool:
+        """For a warning that one process should give only once."""
+        is_first = subject not in self._reported
+        self._reported.add(subject)
+        return is_first
+
+    def observe_wait(self, actor_name: str, milliseconds: float) -> None:
+        if self._metrics:
+            self._metrics.waited.labels(actor_name).observe(milliseconds / 1000)
+
+    def _hear_delivery(self, message: MessageProxy) -> None:
+        actor = self._broker.actors.get(message.actor_name)
+        if actor and "eta" not in message.options:
+            for demand in self._plan_for(actor).trackers.values():
+                demand.on_delivery(message)
+
+    def _hear_beat(self, beat: Beat) -> None:
+        served = set(self.served_addresses())
+        for address, due_in in beat.due_in.items():
+            self.learn_due(address, due_in)
+        for queue in list(self.work_queues.values()):
+            queue.line.forget_all_but(beat.due_in)
+            queue.line.return_unwanted_offers()
+        if not served.issuperset(self.served_addresses()):
+            # Other pools pass over an address until they hear that it is served.
+            self.heartbeat.beat_soon()
+            self.review.wake()
+        if beat.has_format_1 != self.review.has_format_1:
+            self.review.has_format_1 = beat.has_format_1
+            self.review.wake()
+        if beat.epoch != self._epoch:
+            self._epoch = beat.epoch
+            for queue in list(self.work_queues.values()):
+                queue.line.restore_spent_copies()
+            self._copies.ask_about_all()
+        self._listener.check(beat.is_subscribed)
+        for notice in beat.notices:
+            log_override(notice)
+
+    def _hear_news(self, news: str, subject: str) -> None:
+        if news == "due":
+            due_in, _, address = subject.partition(" ")
+            self.learn_due(address, float(due_in))
+        elif news == "spent":
+            self._copies.hear_spent(subject)
+        elif news == "ask":
+            self._copies.ask_about(subject)
+        elif news == "missed":
+            # News may have been missed, and this may be another server.
+            self.heartbeat.beat_soon()
+            self._copies.ask_about_all()
+
+    def _report_problem(self, problem: str) -> None:
+        if self.is_first_report(problem):
+            logger.error("%s", problem)
+
+    def _report_outage(self, error: StoreError | None) -> None:
+        self.heartbeat.beat_soon()
+        if error is None:
+            logger.info("The guards' store is back.")
+            return
+        effect = "are held" if self.on_store_error == "hold" else "run unguarded"
+        logger.error("The guards' store is unavailable. Guarded messages %s until it is back. %s", effect, error)
+        self.reporter.report(GuardEvent("store_error", exception=error))
