@@ -2,13 +2,12 @@
 
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from dramatiq import Broker, Consumer, MessageProxy
 from dramatiq.brokers.stub import StubBroker
 from dramatiq.common import q_name
 
-from .._config.schema import NOTE
 from .brokers import DEAD, dead_letter, flush_acknowledgements, is_rabbitmq
 from .worker import is_consumer_thread
 
@@ -30,20 +29,14 @@ class Keeper(Protocol):
     def let_go(self, consumer: Consumer) -> None: ...
 
 
-class Hooks(NamedTuple):
-    on_consuming: Callable[[], None]
-    #: Told of each delivered message that has a note.
-    on_noted: Callable[[MessageProxy], None]
-
-
 class GuardedConsumer(Consumer):
     """Stands in for a broker's consumer. It gives safety copies to their keeper, and settles messages from a line."""
 
-    def __init__(self, broker: Broker, consumer: Consumer, keeper: Keeper, hooks: Hooks) -> None:
-        self._broker, self._consumer, self._keeper, self._hooks = broker, consumer, keeper, hooks
+    def __init__(self, broker: Broker, consumer: Consumer, keeper: Keeper, on_consuming: Callable[[], None]) -> None:
+        self._broker, self._consumer, self._keeper, self._on_consuming = broker, consumer, keeper, on_consuming
 
     def __iter__(self) -> "GuardedConsumer":
-        self._hooks.on_consuming()
+        self._on_consuming()
         return self
 
     def __next__(self) -> MessageProxy | None:
@@ -53,8 +46,6 @@ class GuardedConsumer(Consumer):
         if message.options.pop(DEAD, False):
             self._consumer.nack(message)
             return None
-        if NOTE in message.options:
-            self._hooks.on_noted(message)
         return message
 
     def ack(self, message: MessageProxy) -> None:
@@ -84,7 +75,9 @@ class GuardedConsumer(Consumer):
         return getattr(self._consumer, name)
 
 
-def wrap_consumers(broker: Broker, keeper: Keeper, hooks: Hooks, *, has_copies: bool) -> Callable[[], None]:
+def wrap_consumers(
+    broker: Broker, keeper: Keeper, on_consuming: Callable[[], None], *, has_copies: bool
+) -> Callable[[], None]:
     """Returns the function that undoes it."""
     consume = broker.consume
 
@@ -94,7 +87,7 @@ def wrap_consumers(broker: Broker, keeper: Keeper, hooks: Hooks, *, has_copies: 
         if queue_name != q_name(queue_name) and (has_copies or isinstance(broker, StubBroker)):
             prefetch = 0 if is_rabbitmq(broker) else sys.maxsize
         consumer = consume(queue_name=queue_name, prefetch=prefetch, timeout=timeout)
-        return GuardedConsumer(broker, consumer, keeper, hooks)
+        return GuardedConsumer(broker, consumer, keeper, on_consuming)
 
     vars(broker)["consume"] = consume_guarded
     return lambda: vars(broker).update(consume=consume)

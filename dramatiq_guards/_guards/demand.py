@@ -9,7 +9,8 @@ from .._config.keys import KeyPattern
 from .._config.options import Options
 from .._config.parameters import Reader
 from .._config.policies import DROP, WAIT, Policy, Timed, policy
-from .._lines.claims import Claim, Screening
+from .._lines.claims import Claim
+from .._lines.requests import Request
 from .._lines.store import Store
 from .kinds import Kind
 from .senders import Senders
@@ -79,14 +80,11 @@ class Demand:
     def before_send(self, message: Message[Any], sending: Sending) -> None:
         """A new message is about to be enqueued. This may write in its note."""
 
-    def on_delivery(self, message: MessageProxy) -> None:
-        """A consumer's thread has received a message that has a note and is due."""
-
     def turn_away(self, message: MessageProxy) -> tuple[str, EventKind] | None:
         """To drop a delivered message before its claims are worked out: the key and the event to report."""
         return None
 
-    def screening(self, message: MessageProxy, claim: Claim) -> Screening:
+    def unique(self, message: MessageProxy, claim: Claim) -> Request:
         """What the store looks at before the message's claims. Waiting for this claim costs no attempt."""
         raise NotImplementedError
 

@@ -1,20 +1,21 @@
 -- Starts a message, puts it in line, or says what blocks it. If the message is a waiter that this token has taken,
 -- its grant is undone first.
--- Input:  token, needs, arrival, addresses, screenings, and wait_for: the keys that it may wait for.
+-- Input:  token, needs, arrival, addresses, unique, and wait_for: the keys that it may wait for.
 --         The body is the message
--- Reply:  verdict (start, waiting, refused, expired, damaged, or that of a screen), now, grant, blocked, id,
+-- Reply:  verdict (start, waiting, refused, expired, damaged, collapsed or requeue), now, grant, blocked, id,
 --         ticket, expected_wait
 local blocks = require('blocks')
 local claims = require('claims')
 local places = require('places')
 local reply = require('reply')
 local request = require('request')
-local screens = require('screens')
 local states = require('states')
 local waiters = require('waiters')
 
 local input, now = request.input, request.now
 local needs, arrival = input.needs, input.arrival
+local unique = input.unique
+local collapsing = unique and require('collapsing')
 
 -- `won` has the keys of the grant that was undone. The waiter has had its turn at those, and was charged for it.
 local function start(waiter, won)
@@ -29,24 +30,25 @@ local function start(waiter, won)
     waiter.lease.longest = now + needs.time_limit
     require('grants').save(waiter, needs.claims, grant)
   end
-  screens.call('on_start', arrival, input.token)
+  if unique then collapsing.on_start(unique, arrival, input.token) end
   return {verdict = 'start', now = now, grant = grant}
 end
 
 local function wait_or_refuse(found)
   local result, may_wait = {verdict = 'refused', now = now, blocked = {}}, {}
   for _, key in ipairs(input.wait_for or {}) do may_wait[key] = true end
-  local waits, is_screened = true, false
+  local waits, waits_for_unique = true, false
   for index, block in ipairs(found) do
     local key = block.claim.key
     if states.of(key).damaged then return {verdict = 'damaged', now = now, blocked = {key}} end
     result.blocked[index], waits = key, waits and may_wait[key]
-    is_screened = is_screened or screens.has(key)
+    waits_for_unique = waits_for_unique or (unique and unique.key == key)
   end
-  if not (waits or is_screened) then return result end
+  -- A message always waits for its unique key, whatever its other guards' policies are.
+  if not (waits or waits_for_unique) then return result end
   local waiter = waiters.receive(arrival, request.body)
   waiters.join(waiter, needs)
-  screens.call('on_wait', waiter)
+  if unique then collapsing.on_wait(unique, arrival, waiter) end
   result.verdict, result.id, result.ticket = 'waiting', waiter.id, waiter.ticket
   result.expected_wait = blocks.expected_wait(found[1])
   return result
@@ -57,7 +59,7 @@ local function sleep(key, wake_at)
   waiter.other_keys = {}
   for index, claim in ipairs(needs.claims) do waiter.other_keys[index] = claim.key end
   waiters.sleep(waiter, key, wake_at)
-  screens.call('on_wait', waiter)
+  if unique then collapsing.on_wait(unique, arrival, waiter) end
   local result = {verdict = 'waiting', now = now, blocked = {key}, expected_wait = wake_at - now}
   result.id, result.ticket = waiter.id, waiter.ticket
   return result
@@ -70,9 +72,12 @@ return reply.once(function()
     return {verdict = 'waiting', now = now, id = taken.id, ticket = taken.ticket}
   end
   for _, claim in ipairs(taken and require('grants').undo(taken) or {}) do won[claim.key] = true end
-  local verdict, key, wake_at = screens.call('screen', arrival, taken ~= nil)
-  if verdict == 'sleep' then return sleep(key, wake_at) end
-  if verdict then return {verdict = verdict, now = now, blocked = {key}} end
+  if unique then
+    local answer, wake_at = collapsing.decide(unique, arrival, needs, taken ~= nil)
+    if answer == 'sleep' then return sleep(unique.key, wake_at) end
+    if answer then return {verdict = answer, now = now, blocked = {unique.key}} end
+    needs.priority = arrival.priority or needs.priority
+  end
   if needs.deadline and now >= needs.deadline then return {verdict = 'expired', now = now} end
   local found = blocks.of(needs, arrival.ticket, won)
   return found[1] and wait_or_refuse(found) or start(taken, won)

@@ -18,10 +18,3 @@ class Claim(Struct, frozen=True, omit_defaults=True, tag_field="kind"):
     key: str
     #: Whether the message's release policy may be to wait for it.
     waits: bool
-
-
-class Screening(Struct, frozen=True, omit_defaults=True, tag_field="kind"):
-    """Has the store look at a message before its claims. lua/lib/screens.lua lists the kinds."""
-
-    #: That of the claim that it goes with.
-    key: str

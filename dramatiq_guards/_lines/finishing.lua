@@ -14,7 +14,7 @@ function finishing.finish(ending)
       lines.wake(claim.key)
     end
     claims.kind_of(claim).finish(claim, ending, result, has_line)
-    if claim.screen then require('screens').of(claim.screen).on_finish(claim, ending) end
+    if string.find(claim.key, '^unique:') then require('collapsing').on_finish(claim.key, ending) end
   end
   if result.opened and ending.actor then
     require('openings').note(result.opened, states.edit(result.opened), ending.actor, ending.error)

@@ -44,7 +44,7 @@ class Waiter(Struct):
 
 
 class Admission(Struct):
-    #: "damaged" means that a key's state cannot be read. The last two are a screen's.
+    #: "damaged" means that a key's state cannot be read. The last two are a unique key's.
     verdict: Literal["start", "waiting", "refused", "expired", "damaged", "collapsed", "requeue"]
     now: int
     grant: Grant | None = None

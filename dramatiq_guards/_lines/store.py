@@ -7,7 +7,7 @@ from msgspec.structs import asdict
 from .._store.clients import Client
 from .._store.runner import Runner
 from .._store.scripts import script
-from .claims import Claim, Screening
+from .claims import Claim
 from .replies import (
     Acquired,
     Admission,
@@ -72,10 +72,10 @@ class Store:
         addresses: Sequence[str],
         wait_for: Sequence[str],
         body: bytes,
-        screenings: Sequence[Screening] = (),
+        unique: Request | None = None,
     ) -> Admission:
         request = {"token": token, "needs": needs, "arrival": arrival, "addresses": addresses, "wait_for": wait_for}
-        return self._run("admit", request | {"screenings": screenings}, Admission, body)
+        return self._run("admit", request | {"unique": unique} if unique else request, Admission, body)
 
     def acquire(self, claims: Sequence[Claim], patience: int, ticket: int | None) -> Acquired:
         return self._run("acquire", _Acquire(claims, patience, ticket), Acquired)

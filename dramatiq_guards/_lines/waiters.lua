@@ -155,6 +155,12 @@ function waiters.clear(waiter)
   waiter.costs, waiter.digest, waiter.deadline, waiter.other_keys = nil, nil, nil, nil
 end
 
+-- Takes it out of line, and has a worker take it now.
+function waiters.wake(waiter, key)
+  waiters.clear(waiter)
+  waiters.sleep(waiter, key, now)
+end
+
 function waiters.remove(waiter)
   waiters.clear(waiter)
   records.waiters.remove(waiter)

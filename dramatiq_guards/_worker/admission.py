@@ -12,8 +12,8 @@ from .._config.policies import DROP, Action
 from .._dramatiq.note import Note
 from .._guards.kinds import KINDS, split_key
 from .._guards.rate.claim import rules_of
-from .._lines.claims import Screening
 from .._lines.replies import Admission, Waiter
+from .._lines.requests import Request
 from . import releases
 from .holding import Holding
 from .job import Job
@@ -72,11 +72,11 @@ def _grant_stands(job: Job, taken: TakenMessage) -> bool:
 
 
 def _ask(job: Job, holding: Holding) -> Outcome | None:
-    """The quick request knows nothing of lines or screens, so it is skipped if they are likely to matter."""
+    """The quick request knows nothing of lines or unique keys, so it is skipped if they are likely to matter."""
     if error := job.runtime.store.health.error:
         # Only the heartbeat tries a store that is down, so that threads do not each wait for a timeout.
         raise StoreError(*error.args)
-    if job.plan.is_crowded or job.taken or job.ticket or (job.plan.trackers and _is_screened(job)):
+    if job.plan.is_crowded or job.taken or job.ticket or (job.plan.trackers and _is_unique(job)):
         return _start_or_wait(job, holding)
     return None if _start(job, holding) else _start_or_wait(job, holding)
 
@@ -100,12 +100,12 @@ def _start_or_wait(job: Job, holding: Holding) -> Outcome | None:
     # Only the attempts count here. The store checks the deadline, by its own clock.
     may_wait = not is_new_wait or releases.has_attempt_left(job)
     wait_for = [claim.key for claim in job.claims if may_wait and job.plan.demands[claim.kind].always_waits]
-    # Waiting for a screen's key costs no attempt, so the first request may wait for nothing else.
-    is_screening = is_new_wait and _is_screened(job)
+    # Waiting for a unique key costs no attempt, so the first request may wait for nothing else.
+    is_for_unique = is_new_wait and _is_unique(job)
     while True:
-        is_release = is_new_wait and not is_screening
+        is_release = is_new_wait and not is_for_unique
         next_message = job.next_message(Note(), costs_attempt=is_release and may_wait)
-        reply = _request_admission(job, holding, next_message, () if is_screening else wait_for)
+        reply = _request_admission(job, holding, next_message, () if is_for_unique else wait_for)
         if reply.grant:
             return None
         if reply.verdict == "waiting":
@@ -115,15 +115,15 @@ def _start_or_wait(job: Job, holding: Holding) -> Outcome | None:
             return Wait(key, next_message, Waiter(reply.id, reply.ticket), reply.expected_wait, is_release)
         if outcome := _instead_of_waiting(job, reply, may_wait):
             return outcome
-        wait_for, is_screening = wait_for + reply.blocked, False
+        wait_for, is_for_unique = wait_for + reply.blocked, False
 
 
 def _request_admission(job: Job, holding: Holding, next_message: Message[Any], wait_for: Sequence[str]) -> Admission:
     """``next_message`` is the message as it will be stored if it waits."""
-    runtime, screenings = job.runtime, _screenings(job)
-    body, addresses = next_message.encode() if wait_for or screenings else b"", runtime.served_addresses()
+    runtime, unique = job.runtime, _unique(job)
+    body, addresses = next_message.encode() if wait_for or unique else b"", runtime.served_addresses()
     holding.note_request()
-    reply = runtime.store.admit(job.token, job.needs, job.arrival(), addresses, wait_for, body, screenings)
+    reply = runtime.store.admit(job.token, job.needs, job.arrival(), addresses, wait_for, body, unique)
     job.plan.is_crowded = reply.grant is None
     if reply.grant:
         holding.accept_answer(reply.grant)
@@ -133,13 +133,13 @@ def _request_admission(job: Job, holding: Holding, next_message: Message[Any], w
     return reply
 
 
-def _is_screened(job: Job) -> bool:
+def _is_unique(job: Job) -> bool:
     return any(claim.kind in job.plan.trackers for claim in job.claims)
 
 
-def _screenings(job: Job) -> list[Screening]:
+def _unique(job: Job) -> Request | None:
     trackers = job.plan.trackers
-    return [trackers[claim.kind].screening(job.message, claim) for claim in job.claims if claim.kind in trackers]
+    return next((trackers[each.kind].unique(job.message, each) for each in job.claims if each.kind in trackers), None)
 
 
 def _instead_of_waiting(job: Job, reply: Admission, may_wait: bool) -> Outcome | None:

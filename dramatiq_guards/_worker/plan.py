@@ -55,7 +55,7 @@ class Plan:
         self._retry_until = options.reader("retry_until", lambda value: None if value is None else deadline(value))
         self.enabled: bool = settings["enabled"]
         self.demands = {demand.kind.name: demand for demand in demands if self.enabled}
-        #: The demands that track a message from its send to its end. Each has a screen.
+        #: The demands that track a message from its send to its end.
         self.trackers = {kind: demand for kind, demand in self.demands.items() if demand.tracks_messages}
         self.guarded = self.enabled and bool(demands or ATTEMPT_OPTIONS & options.given.keys())
         self.time_limit = time_limit_of(actor)

@@ -4,14 +4,14 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-from dramatiq import Actor, Broker, MessageProxy, Worker
+from dramatiq import Actor, Broker, Worker
 
 from .._config.errors import StoreError
 from .._config.events import GuardEvent, Reporter, logger
 from .._config.settings import Settings
 from .._copies.keeper import Copies
 from .._dramatiq.brokers import confirm_deliveries
-from .._dramatiq.consumers import Hooks, wrap_consumers
+from .._dramatiq.consumers import wrap_consumers
 from .._dramatiq.neighbours import has_prometheus
 from .._dramatiq.worker import replace_work_queue
 from .._guards.senders import Senders
@@ -66,8 +66,9 @@ class Runtime:
         self.store.link_scripts()
         self.store.health.on_outage = self._report_outage
         confirm_deliveries(self._broker)
-        hooks = Hooks(self.heartbeat.beat_soon, self._hear_delivery)
-        self._unwrap_consumers = wrap_consumers(self._broker, self._copies, hooks, has_copies=self.waits_in_broker)
+        self._unwrap_consumers = wrap_consumers(
+            self._broker, self._copies, self.heartbeat.beat_soon, has_copies=self.waits_in_broker
+        )
         if self._metrics is None and has_prometheus(self._broker):
             self._metrics = Metrics(self.operator)
             self.reporter.listeners.append(self._metrics.count)
@@ -113,12 +114,6 @@ class Runtime:
     def observe_wait(self, actor_name: str, milliseconds: float) -> None:
         if self._metrics:
             self._metrics.waited.labels(actor_name).observe(milliseconds / 1000)
-
-    def _hear_delivery(self, message: MessageProxy) -> None:
-        actor = self._broker.actors.get(message.actor_name)
-        if actor and "eta" not in message.options:
-            for demand in self._plan_for(actor).trackers.values():
-                demand.on_delivery(message)
 
     def _hear_beat(self, beat: Beat) -> None:
         served = set(self.served_addresses())

@@ -5,14 +5,14 @@ import json
 from dataclasses import dataclass
 from math import inf
 
-from dramatiq_guards._guards.unique.sends import NewSend, Send, Sends, Sequel, UniqueClaim, UniqueScreening
+from dramatiq_guards._guards.unique.sends import NewSend, Send, Sends, Sequel, Unique, UniqueClaim
 from dramatiq_guards._lines.requests import Arrival, Done, Ending, Execution, Needs, Wish
 from dramatiq_guards._lines.routes import Route
 from dramatiq_guards._lines.store import Store
 
 LEASE, DAY = 3000, 86_400_000
 KEY, ROUTE = "unique:key", Route.of("broker", "queue", "job")
-CLAIM = UniqueClaim(KEY, True, 1, screen="unique")
+CLAIM = UniqueClaim(KEY, True, 1)
 NEEDS = Needs([CLAIM], ROUTE.address, 0, 1, 10**6, "digest")
 
 
@@ -136,8 +136,8 @@ class UniqueWorld:
         message.has_arrived, origin = True, taken.origin if taken else next(self.names)
         arrival = Arrival(f"m{message.version}", origin, ROUTE.address, ROUTE.text, taken and taken.ticket)
         max_wait = self.debounce and 3 * self.debounce
-        screening = UniqueScreening(KEY, message.send, 0, self.debounce, max_wait, unnumbered=not message.send)
-        verdict = self.store.admit(token, NEEDS, arrival, [ROUTE.address], [], b"body", [screening]).verdict
+        unique = Unique(KEY, message.send, self.debounce, max_wait, unnumbered=not message.send)
+        verdict = self.store.admit(token, NEEDS, arrival, [ROUTE.address], [], b"body", unique).verdict
         if verdict == "start":
             return self._start(Run(message, token, taken))
         if verdict == "waiting":

@@ -1,4 +1,4 @@
--- The screen of a unique key: whether a message that a worker has in hand runs, waits or gives way.
+-- Decides for a unique key whether a message runs, waits or gives way.
 --
 -- A message gives way only to a newer one that has reached a worker. It adds these fields to sends.lua's:
 --   newest    the `number` and `era` of the newest such message. `requeued` and `patient_until` say how it has waited
@@ -30,24 +30,21 @@ local function pending_of(record)
   return record.pending
 end
 
--- A worker then takes it, and has it screened again.
+-- A worker then takes it, and asks again.
 local function wake_waiter(key, pending)
   local waiters = require('waiters')
   local waiter = pending.waiter and waiters.find(pending.waiter)
-  if waiter and waiter.state ~= 'taken' then
-    waiters.clear(waiter)
-    waiters.sleep(waiter, key, now)
-  end
+  if waiter and waiter.state ~= 'taken' then waiters.wake(waiter, key) end
 end
 
 -- When the debounce ends, and whether that is because it has lasted as long as it may.
-local function debounce_end(record, screening)
-  local pending, since = record.pending, screening.send.since
+local function debounce_end(record, unique)
+  local pending, since = record.pending, unique.send.since
   -- These are in the future only if the store's clock has stepped back.
   record.quiet_from = math.min(math.max(record.quiet_from or 0, since), now)
   local first = math.min(math.max(since, record.started or 0), now)
-  pending.due_by = math.min(pending.due_by or request.NEVER, first + screening.max_wait)
-  local quiet_at = record.quiet_from + screening.debounce
+  pending.due_by = math.min(pending.due_by or request.NEVER, first + unique.max_wait)
+  local quiet_at = record.quiet_from + unique.debounce
   return math.min(quiet_at, pending.due_by), pending.due_by < quiet_at
 end
 
@@ -66,9 +63,8 @@ local function await_newer(record)
   if newest.patient_until > now then return 'sleep', newest.patient_until end
 end
 
-local function screen_numbered(record, screening, arrival)
-  local key, send, newest = screening.key, screening.send, record.newest
-  sends.close(record, send.era, screening.collapsed or 0)
+local function decide_numbered(record, unique, arrival)
+  local key, send, newest = unique.key, unique.send, record.newest
   if newest and outdates(record, newest, send) then
     sends.close(record, send.era, 1)
     if record.run and record.run.id == arrival.id and not holders.find(key, record.run.token) then record.run = nil end
@@ -85,58 +81,60 @@ local function screen_numbered(record, screening, arrival)
   if not newest or newest.number ~= send.number then record.newest = {number = send.number, era = send.era} end
   pending.waiter = nil
   if pending.ticket then arrival.ticket = math.min(pending.ticket, arrival.ticket or request.NEVER) end
-  if screening.debounce then
-    local ends, is_cut_short = debounce_end(record, screening)
+  if unique.debounce then
+    local ends, is_cut_short = debounce_end(record, unique)
     if ends > now then
       pending.awaited = is_cut_short and 0 or nil
       return 'sleep', ends
     end
   end
-  -- During a run it has to wait anyway, and is screened again after that.
+  -- During a run it has to wait anyway, and asks again after that.
   if holders.count(states.of(key)) == 0 then return await_newer(record) end
 end
 
 -- The store was down at this send, so its place among the others is unknown and it neither gives way nor makes
 -- another. It is probably newer than one that waits here, though, which is therefore let go first.
-local function screen_unnumbered(record, screening)
-  local wait, pending = screening.debounce, record.pending
+local function decide_unnumbered(record, unique)
+  local wait, pending = unique.debounce, record.pending
   if pending then
     pending.awaited, pending.due_by, wait = 0, now, math.max(wait or 0, PATIENCE)
-    if not pending.ticket then wake_waiter(screening.key, pending) end
+    if not pending.ticket then wake_waiter(unique.key, pending) end
   end
   if wait then return 'sleep', now + wait end
 end
 
-function collapsing.screen(screening, arrival, is_taken)
-  local screen = screening.send and screen_numbered or (screening.unnumbered and not is_taken and screen_unnumbered)
-  if not screen or states.of(screening.key).damaged then return nil end
-  local verdict, wake_at = screen(sends.edit(screening.key), screening, arrival)
-  sends.keep(screening.key)
-  return verdict, wake_at
+-- Comes before a message's claims, each time that it asks to start. Returns nothing to let it go on; 'collapsed';
+-- 'requeue'; or 'sleep' and until when. A message that replaces another gets that one's `arrival.ticket`.
+function collapsing.decide(unique, arrival, needs, is_taken)
+  local decide = unique.send and decide_numbered or (unique.unnumbered and not is_taken and decide_unnumbered)
+  if not decide or states.of(unique.key).damaged then return nil end
+  local answer, wake_at = decide(sends.edit(unique.key), unique, arrival, needs)
+  sends.keep(unique.key)
+  return answer, wake_at
 end
 
-function collapsing.on_wait(screening, waiter)
-  local record = sends.edit(screening.key)
-  if screening.send then
+function collapsing.on_wait(unique, arrival, waiter)
+  local record = sends.edit(unique.key)
+  if unique.send then
     local pending = pending_of(record)
     pending.waiter = {id = waiter.id, origin = waiter.origin}
     if waiter.state ~= 'asleep' then pending.ticket = waiter.ticket end
   end
-  if record.run and record.run.id == request.input.arrival.id then record.run.waiter = waiter.id end
-  sends.keep(screening.key)
+  if record.run and record.run.id == arrival.id then record.run.waiter = waiter.id end
+  sends.keep(unique.key)
 end
 
-function collapsing.on_start(screening, arrival, token)
-  local record = sends.edit(screening.key)
-  record.run = {id = arrival.id, token = token, era = screening.send and screening.send.era}
-  if screening.send then record.started, record.pending, record.burst_from = now, nil, nil end
-  sends.keep(screening.key)
+function collapsing.on_start(unique, arrival, token)
+  local record = sends.edit(unique.key)
+  record.run = {id = arrival.id, token = token, era = unique.send and unique.send.era}
+  if unique.send then record.started, record.pending, record.burst_from = now, nil, nil end
+  sends.keep(unique.key)
 end
 
 -- The lock is being freed. Whether a run that failed has another attempt is not known yet.
-function collapsing.on_finish(claim, ending)
-  if not states.of(claim.key).sends then return end
-  local record = sends.edit(claim.key)
+function collapsing.on_finish(key, ending)
+  if not states.of(key).sends then return end
+  local record = sends.edit(key)
   local run = record.run
   if run and run.token == ending.token then
     if ending.ended_as == 'success' then
@@ -146,7 +144,7 @@ function collapsing.on_finish(claim, ending)
       run.back_by = now + request.lease
     end
   end
-  sends.keep(claim.key)
+  sends.keep(key)
 end
 
 return collapsing

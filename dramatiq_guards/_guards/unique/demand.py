@@ -17,13 +17,12 @@ from ..._config.parameters import Reader
 from ..._config.schema import NOTE
 from ..._dramatiq.neighbours import callbacks_of
 from ..._dramatiq.note import note_of
-from ..._lines.claims import Claim, Screening
+from ..._lines.claims import Claim
 from ..._lines.store import Store
 from ..._store.runner import FORMAT
 from ..demand import Demand, Return, Sending
 from ..kinds import Kind
-from .newer_deliveries import NewerDeliveries
-from .sends import NewSend, Send, Sends, Sequel, UniqueClaim, UniqueScreening
+from .sends import NewSend, Send, Sends, Sequel, Unique, UniqueClaim
 
 KIND = Kind(
     UniqueClaim.kind, "Unique", ("debounce",), has_holders=True, asleep_text="holds it until its sends have paused"
@@ -58,7 +57,6 @@ class UniqueDemand(Demand):
         self._debounce: int | None = options["debounce"] or None
         self._max_wait = _max_wait(options)
         self._key = options.compiled("unique_key", partial(_key_reader, options))
-        self._newer = NewerDeliveries()
         key = options["unique_key"]
         self.key_patterns = {KeyPattern(self._scope + ":", True) if key is True else KeyPattern.of(key, self._scope)}
         if callbacks := callbacks_of(self._actor.options):
@@ -73,7 +71,7 @@ class UniqueDemand(Demand):
 
     def claims(self, message: MessageProxy) -> list[Claim]:
         key = self._key_of(message)
-        return [UniqueClaim(key, True, 1, screen=KIND.name)] if key else []
+        return [UniqueClaim(key, True, 1)] if key else []
 
     def before_send(self, message: Message[Any], sending: Sending) -> None:
         note = {name: value for name, value in note_of(message.options).items() if name != "send"}
@@ -98,27 +96,19 @@ class UniqueDemand(Demand):
         reply = sending.senders.ask(partial(Sends(sending.store.runner).number_send, request))
         return Stamp(key, reply.send, reply.during_run) if reply else Stamp(key)
 
-    def on_delivery(self, message: MessageProxy) -> None:
-        if (stamp := Stamp.of(message)) and stamp.send:
-            self._newer.add(stamp.key, stamp.send)
-
     def turn_away(self, message: MessageProxy) -> tuple[str, EventKind] | None:
-        if not (stamp := Stamp.of(message)):
-            return None
-        if stamp.during_run:
-            return stamp.key, "dropped"
-        return (stamp.key, "collapsed") if stamp.send and self._newer.collapses(stamp.key, stamp.send) else None
+        stamp = Stamp.of(message)
+        return (stamp.key, "dropped") if stamp and stamp.during_run else None
 
     def _send_of(self, message: MessageProxy, claim: Claim) -> Send | None:
         """A deploy may have changed the key since the send, and then its number says nothing."""
         stamp = Stamp.of(message)
         return stamp.send if stamp and stamp.key == claim.key else None
 
-    def screening(self, message: MessageProxy, claim: Claim) -> Screening:
+    def unique(self, message: MessageProxy, claim: Claim) -> Unique:
         send = self._send_of(message, claim)
-        collapsed = self._newer.take_count(claim.key, send) if send else 0
         unnumbered = send is None and "send" in note_of(message.options)
-        return UniqueScreening(claim.key, send, collapsed, self._debounce, self._max_wait, unnumbered)
+        return Unique(claim.key, send, self._debounce, self._max_wait, unnumbered)
 
     def after_delivery(self, message: MessageProxy, claim: Claim, back: Return | None, store: Store) -> None:
         id, send = printable(str(message.message_id)), self._send_of(message, claim)

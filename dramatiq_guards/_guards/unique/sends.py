@@ -2,7 +2,6 @@
 
 from msgspec import Struct
 
-from ..._lines.claims import Screening
 from ..._lines.replies import Nothing
 from ..._lines.requests import Request
 from ..._store.runner import Runner
@@ -24,19 +23,17 @@ class Numbered(Struct):
     during_run: bool = False
 
 
-class UniqueClaim(LockClaim, frozen=True, tag="lock", kw_only=True):
+class UniqueClaim(LockClaim, frozen=True, tag="lock"):
     """To the store's lines, it is a lock like any other."""
 
     kind = "unique"
 
-    #: Names the module that also hears when the lock is freed.
-    screen: str
 
+class Unique(Request):
+    """What collapsing.lua is told of a message that asks to start."""
 
-class UniqueScreening(Screening, frozen=True, tag="unique"):
+    key: str
     send: Send | None = None
-    #: How many older messages this process has collapsed without asking.
-    collapsed: int = 0
     debounce: int | None = None
     max_wait: int | None = None
     #: Whether the message should have a number, but the store was down or its key has changed.
