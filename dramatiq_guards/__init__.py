@@ -7,13 +7,13 @@ from ._config.locks import Overlap
 from ._config.policies import DROP, WAIT, Backoff, Jitter
 from ._config.retry_after import RetryAfter
 from ._config.templates import PER_MESSAGE
+from ._guards.rate.charges import settle
 from ._limiter.acquisition import Grant
 from ._limiter.limiter import Limiter
 from ._ops.control import Control
 from ._ops.messages import MessageStatus, WaitingMessage
 from ._ops.status import KeyStatus
 from ._worker.guard import RateLimited, ThrottlesExceptions, Unique, WithoutOverlapping, install
-from ._worker.settling import settle
 
 __all__ = [
     "DROP",

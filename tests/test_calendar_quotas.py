@@ -14,7 +14,9 @@ from support import wait_until
 from support.clocks import SteppedRedis
 
 from dramatiq_guards import ConfigurationError, Limit, Limiter, LimitExceeded, install
-from dramatiq_guards._guards.rate.claim import Change, RateClaim, Rule
+from dramatiq_guards._guards.rate.charges import Change, correct
+from dramatiq_guards._guards.rate.claim import RateClaim, Rule
+from dramatiq_guards._limiter.acquisition import acquire
 from dramatiq_guards._lines.operator import Operator
 from dramatiq_guards._lines.requests import Arrival, Done, Needs, Revision, Wish
 from dramatiq_guards._lines.routes import Route
@@ -160,10 +162,10 @@ class Quota:
         self.clock.step(self.midnight + time - self.clock.now)
 
     def take(self, rule):
-        return self.store.acquire([RateClaim("rate:a", True, (rule,))], 0, None)
+        return acquire(self.store.runner, [RateClaim("rate:a", True, (rule,))], 0, None)
 
     def refund(self, rule, taken, amount):
-        self.store.correct([Change("rate:a", rule, taken.grant.receipts["rate:a"][0], amount, 0)])
+        correct(self.store.runner, [Change("rate:a", rule, taken.grant.receipts["rate:a"][0], amount, 0)])
 
     def used(self):
         return next(Operator(self.store.runner).describe(["rate:a"])).quotas[0].used

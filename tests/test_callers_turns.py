@@ -7,6 +7,7 @@ import pytest
 from support.clocks import SteppedRedis
 
 from dramatiq_guards._guards.rate.claim import RateClaim, Rule
+from dramatiq_guards._limiter.acquisition import acquire, withdraw
 from dramatiq_guards._lines.store import Store
 
 pytestmark = pytest.mark.newest_only
@@ -40,7 +41,7 @@ def test_callers_start_on_time_within_the_quota_and_leave_nothing(redis_server, 
     while asks:
         at, number, ticket = heapq.heappop(asks)
         clock.step(at - clock.now)
-        reply = store.acquire([RateClaim("rate:a", True, (rule(kind, costs[number], origin),))], 10**6, ticket)
+        reply = acquire(store.runner, [RateClaim("rate:a", True, (rule(kind, costs[number], origin),))], 10**6, ticket)
         if reply.grant:
             assert fits(kind, starts, at, costs[number])
             starts.append((at, costs[number]))
@@ -48,7 +49,7 @@ def test_callers_start_on_time_within_the_quota_and_leave_nothing(redis_server, 
         elif chance.random() < 0.03:
             left.add(number)
             if chance.random() < 0.5:
-                store.withdraw(["rate:a"], reply.ticket)
+                withdraw(store.runner, ["rate:a"], reply.ticket)
         else:
             promised.setdefault(number, at + reply.wait)
             heapq.heappush(asks, (at + reply.sleep, number, reply.ticket))

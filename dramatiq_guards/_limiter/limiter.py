@@ -2,7 +2,7 @@
 
 from datetime import timedelta
 from enum import Enum
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, cast
 
 import dramatiq
@@ -18,7 +18,7 @@ from .._config.parameters import Call
 from .._config.retry_after import delay_with_unit
 from .._config.values import Duration
 from .._guards.kinds import split_key
-from .._guards.rate.charges import keys_to_pause
+from .._guards.rate.charges import Charges, Corrections, Request, keys_to_pause
 from .._guards.rate.claim import RateClaim, Rule, rules_of
 from .._guards.rate.limits import RateClaims
 from .._lines.claims import Claim
@@ -95,7 +95,9 @@ class Limiter:
                     f"A cost of {rule.cost:g} can never fit the {rule.capacity:,} that {split_key(key)[1]!r} "
                     "allows. Split the work or raise the limit."
                 )
-        return Acquisition(binding.gate.runtime, claims, patience) if claims else None
+        if not claims:
+            return None
+        return Acquisition(binding.gate.runtime, claims, patience, Charges(binding.corrections, self._name))
 
     def _binding(self) -> "_Binding":
         # Dramatiq's get_broker() would make up a broker if there is none.
@@ -115,6 +117,18 @@ class _Binding:
         self._with_costs = RateClaims.for_callers(name, self.settings, reads_costs=True)
         self._without_costs = RateClaims.for_callers(name, self.settings, reads_costs=False)
         gate.callers_limiters |= self._with_costs.limiter_names
+
+    @cached_property
+    def corrections(self) -> Corrections:
+        return Corrections(self.gate.runtime.store, self._try, soon=None)
+
+    def _try(self, request: Request) -> bool:
+        """A caller's process may have no background thread, so a correction has one chance."""
+        try:
+            self.gate.runtime.callers.ask(request)
+        except StoreError:
+            return False
+        return True
 
     def claims(self, arguments: dict[str, Any], *, reads_costs: bool) -> list[Claim]:
         if not self.settings["enabled"]:

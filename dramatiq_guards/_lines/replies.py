@@ -28,16 +28,6 @@ class Started(Struct):
     grant: Grant | None = None
 
 
-class Acquired(Struct):
-    grant: Grant | None = None
-    #: What holds the caller back, and for how long. A pause with no end has no wait.
-    key: str = ""
-    wait: int | None = None
-    #: If it can wait so long: its place among the callers, and how soon it must ask again.
-    ticket: int | None = None
-    sleep: int = 0
-
-
 class Waiter(Struct):
     id: str
     ticket: int

@@ -9,7 +9,6 @@ from .._store.runner import Runner
 from .._store.scripts import script
 from .claims import Claim
 from .replies import (
-    Acquired,
     Admission,
     Beat,
     Fate,
@@ -33,12 +32,6 @@ class _Start(Request):
     time_limit: int
     tenant: str | None = None
     deadline: int | None = None
-
-
-class _Acquire(Request):
-    claims: Sequence[Claim]
-    patience: int
-    ticket: int | None = None
 
 
 class _Sleep(Request):
@@ -77,12 +70,6 @@ class Store:
         request = {"token": token, "needs": needs, "arrival": arrival, "addresses": addresses, "wait_for": wait_for}
         return self._run("admit", request | {"unique": unique} if unique else request, Admission, body)
 
-    def acquire(self, claims: Sequence[Claim], patience: int, ticket: int | None) -> Acquired:
-        return self._run("acquire", _Acquire(claims, patience, ticket), Acquired)
-
-    def withdraw(self, keys: Sequence[str], ticket: int) -> None:
-        self._run("withdraw", {"keys": keys, "ticket": ticket}, Nothing)
-
     def join(self, needs: Needs, arrival: Arrival, body: bytes) -> Waiter:
         return self._run("join", {"needs": needs, "arrival": arrival}, Waiter, body)
 
@@ -106,9 +93,6 @@ class Store:
 
     def give_back(self, token: str) -> None:
         self._run("give_back", {"token": token}, Nothing)
-
-    def correct(self, changes: Sequence[Request]) -> None:
-        self._run("correct", {"changes": changes}, Nothing)
 
     def pause(self, keys: Sequence[str], duration: int | None) -> None:
         """With no duration, until they are resumed."""

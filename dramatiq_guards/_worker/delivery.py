@@ -30,7 +30,6 @@ from .outcomes import Drop, Fail, GiveBack, Outcome, Release, Wait
 from .plan import Plan
 from .releases import undecided
 from .runtime import Runtime
-from .settling import running
 from .shared_budget import SharedBudget
 
 _GUARD_OPTIONS = MESSAGE_OPTIONS | {NOTE}
@@ -95,7 +94,6 @@ class Delivery:
         try:
             if not self._is_admitted(job, holding):
                 return self._end(job, self.outcome, None)
-            running.set(holding)
             result = self._call(function, args, kwargs)
         except (RetryAfter, LimitExceeded) as retry:
             self._end(job, retry_later(job, holding, retry), retry)
@@ -113,7 +111,7 @@ class Delivery:
                     holding.finish("success")
             return result
         finally:
-            running.set(None)
+            holding.charges.end()
             if not self._awaits_commit:
                 holding.finish()
 

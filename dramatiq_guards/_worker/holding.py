@@ -7,7 +7,7 @@ from typing import Literal
 
 from .._config.errors import StoreError
 from .._config.keys import one_line, printable
-from .._guards.rate.charges import late_charges, settlement
+from .._guards.rate.charges import Charges
 from .._lines.replies import Finished, Grant
 from .._lines.requests import Ending, Execution
 from .job import Job
@@ -30,10 +30,10 @@ class Holding:
     _began_at: float | None = None
     _lost = _finishing = _was_slow = False
     _ended_as: EndedAs = None
-    _settled: float | None = None
 
     def __init__(self, job: Job) -> None:
         self.job = job
+        self.charges = Charges(job.runtime.corrections, job.message.actor_name)
 
     @property
     def has_begun(self) -> bool:
@@ -79,10 +79,8 @@ class Holding:
             if job.taken.waiter.waited is not None:
                 job.runtime.observe_wait(job.message.actor_name, job.taken.waiter.waited)
         self._began_at = time.perf_counter()
-        lag = (self._began_at - self._asked_at) * 1000
-        # The store dated the start when it granted it. A later start must count from now, or it would free quota early.
-        if grant and lag > 2 and (late := late_charges(job.claims, grant, lag)):
-            job.runtime.heartbeat.soon(partial(job.runtime.store.correct, late))
+        if job.plan.enabled:
+            self.charges.begin(job.claims, grant, lag=(self._began_at - self._asked_at) * 1000)
 
     def _hear_not_renewed(self, key: str) -> None:
         # A renewal may come after the finish, whose own reply says whether the lease was lost.
@@ -93,17 +91,6 @@ class Holding:
         if not self._lost:
             self._lost = True
             self.job.report("lease_lost", key)
-
-    def settle(self, cost: float) -> None:
-        job, runtime = self.job, self.job.runtime
-        charges, refunds = settlement(job.claims, self.grant, self._settled, cost)
-        self._settled = cost
-        # After an outage a change may apply twice, which is safe for a charge but not for a refund.
-        if charges:
-            runtime.heartbeat.insist(partial(runtime.store.correct, charges))
-        if refunds:
-            with suppress(StoreError):
-                runtime.store.correct(refunds)
 
     def finish(self, ended_as: EndedAs = None) -> None:
         """Free the locks and tell the circuit. It may be called again, if an interrupt cut it short."""

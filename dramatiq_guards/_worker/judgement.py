@@ -1,7 +1,6 @@
 """What follows from an actor's exception."""
 
 from contextlib import suppress
-from functools import partial
 
 from dramatiq import RateLimitExceeded
 
@@ -12,7 +11,6 @@ from .._config.retry_after import RetryAfter
 from .._dramatiq.note import Note
 from .._guards.demand import Judgement
 from .._guards.kinds import KINDS, SLEEP
-from .._guards.rate.charges import keys_to_pause
 from .._guards.rate.claim import RateClaim
 from . import releases
 from .attempts import max_backoff, plain_retry_after
@@ -66,18 +64,16 @@ def retry_later(job: Job, holding: Holding, retry: RetryAfter | LimitExceeded) -
     """Release the message for as long as it asks. ``RetryAfter`` also pauses its limits."""
     if isinstance(retry, LimitExceeded):
         return releases.release(job, KINDS[RateClaim.kind].key(retry.key), retry.delay)
-    keys = keys_to_pause(job.claims)
+    keys, is_paused = holding.charges.pause(retry)
     if not keys:
         return releases.release(job, SLEEP.key(actor_scope(job.message.actor_name)), retry.delay)
-    store = job.runtime.store
-    is_paused = job.runtime.heartbeat.insist(partial(store.pause, keys, retry.delay))
     waits = job.plan.options["rate_limit_release"] is WAIT
     if is_paused and waits and holding.grant and releases.can_release(job, retry.delay):
         # Back to the head of the line, before the lock is freed, so that its key's order holds.
         next_message, arrival = job.next_message(Note(), costs_attempt=True), job.arrival()
         arrival.started = holding.grant.now
         with suppress(StoreError):
-            waiter = store.join(job.needs, arrival, next_message.encode())
+            waiter = job.runtime.store.join(job.needs, arrival, next_message.encode())
             return Wait(keys[0], next_message, waiter, retry.delay, is_release=True)
     # The pause may reach the store late, and outlast this release. Waiting it out is part of the same one.
     return releases.release(job, keys[0], retry.delay, paid=waits)

@@ -14,6 +14,7 @@ from .._dramatiq.brokers import confirm_deliveries
 from .._dramatiq.consumers import wrap_consumers
 from .._dramatiq.neighbours import has_prometheus
 from .._dramatiq.worker import replace_work_queue
+from .._guards.rate.charges import Corrections
 from .._guards.senders import Senders
 from .._lines.operator import Operator
 from .._lines.placement import Placement
@@ -44,6 +45,7 @@ class Runtime:
         self.senders = Senders(self.operator, self.reporter)
         self.work_queues: dict[Worker, WorkQueue] = {}
         self.heartbeat = Heartbeat(store, self.served_addresses, self._hear_beat)
+        self.corrections = Corrections(store, self.heartbeat.insist, self.heartbeat.soon)
         self.review = Review(broker, placement, plan_for, self.served_addresses)
         self._copies = Copies(broker, placement, lambda: self.review.has_upgraded)
         self._listener = Listener(Subscription(store.runner), self._hear_news)

@@ -7,7 +7,8 @@ from math import inf
 
 from dramatiq_guards._guards.circuit.demand import CircuitClaim
 from dramatiq_guards._guards.lock.demand import LockClaim
-from dramatiq_guards._guards.rate.claim import Change, RateClaim, Rule
+from dramatiq_guards._guards.rate.charges import Change, correct
+from dramatiq_guards._guards.rate.claim import RateClaim, Rule
 from dramatiq_guards._lines.operator import Operator
 from dramatiq_guards._lines.requests import Arrival, Done, Ending, Execution, Needs, Revision, Wish
 from dramatiq_guards._lines.routes import Route
@@ -144,7 +145,9 @@ class World:
         run = runs[choice % len(runs)]
         message, pool = run.message, run.message.pool
         for charge in run.charges if settles else ():
-            self.store.correct([Change(charge["key"], charge["rule"], charge["receipt"], charge["cost"] / 2, 0)])
+            correct(
+                self.store.runner, [Change(charge["key"], charge["rule"], charge["receipt"], charge["cost"] / 2, 0)]
+            )
             charge["cost"] /= 2
         claims = [claim for claim in message.needs.claims if claim.needs_finish]
         ending = Ending(run.token, claims, "failure" if message.fails else "success", run.grant.probe, message.id)

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from msgspec import Struct
 
 from ..._lines.claims import Claim
-from ..._lines.requests import Request
 
 
 class Rule(Struct, frozen=True, omit_defaults=True):
@@ -45,16 +44,6 @@ class RateClaim(Claim, frozen=True, tag="rate"):
     rules: tuple[Rule, ...]
     #: The value of the limit's ``by``, if it has one.
     by: str | None = None
-
-
-class Change(Request):
-    """A correction to what a start was charged under one rule."""
-
-    key: str
-    rule: Rule
-    receipt: float
-    refund: float
-    charge: float
 
 
 def rules_of(claims: Sequence[Claim]) -> Iterator[tuple[str, int, Rule]]:
