@@ -1,5 +1,7 @@
 """The few things that other middleware needs to hear from the guards, or tells them."""
 
+import importlib
+import io
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -46,6 +48,18 @@ def show_as_purged(broker: Broker, ids: Sequence[str]) -> None:
     # The admin knows a message only by an id that is a UUID.
     tasks = Task.tasks.using(DATABASE_LABEL).filter(id__in=[id for id in ids if UUID_TEXT.fullmatch(id)])
     tasks.filter(status=Task.STATUS_DELAYED).update(status=Task.STATUS_SKIPPED, updated_at=now())
+
+
+def import_django_actors() -> None:
+    """Import the modules that ``manage.py rundramatiq`` gives its workers. Outside such a project, do nothing."""
+    if "django_dramatiq.models" not in sys.modules:
+        return
+    from django_dramatiq.management.commands.rundramatiq import Command
+
+    for module in Command(stdout=io.StringIO()).discover_tasks_modules():
+        # That module would set Django up a second time, and with it the project's logging.
+        if module != "django_dramatiq.setup":
+            importlib.import_module(module)
 
 
 def time_limit_of(actor: Actor[..., Any], given: float | None = None) -> int:

@@ -123,6 +123,8 @@ class Totals(Struct):
     #: Those that have waiters.
     addresses: list[str] = []
     waiting_by_actor: dict[str, int] = {}
+    #: The timers that are due. A line has one, however long it is.
+    due_by_actor: dict[str, int] = {}
     #: How long each actor's oldest waiter has waited, and its longest open circuit has been open.
     oldest_by_actor: dict[str, int] = {}
     open_for_by_actor: dict[str, int] = {}

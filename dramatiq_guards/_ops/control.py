@@ -12,17 +12,25 @@ from .._lines.operator import Operator
 from .._worker.guard import gate_of
 from . import removal
 from .explain import Explanation, explain
-from .keys import resolve, resolve_guarded, scopes_with_keys
-from .kinds import kinds_of
+from .keys import (
+    is_below,
+    is_scope,
+    kinds_of,
+    possible_keys,
+    resolve,
+    resolve_guarded,
+    resolve_to_change,
+    scopes_with_keys,
+)
 from .messages import MessageStatus, WaitingMessage, message_status, waiting_message
 from .overrides import override_for
-from .scopes import is_below, is_scope
 from .selection import Filters, Progress, Selection
 from .status import KeyStatus, describe
 from .survey import Search, Summary, summarize, survey
 
 # Inside the class, `list` is a method.
 Rows = list[KeyStatus]
+Ids = list[str]
 
 
 class Control:
@@ -44,7 +52,7 @@ class Control:
         return explain(self._gate)
 
     def summary(self, *, limit: int = 10) -> Summary:
-        """The totals, with up to ``limit`` each of the open circuits, the pauses and the overrides."""
+        """The totals, with the worst ``limit`` each of the open circuits, the pauses and the overrides."""
         return summarize(self._operator, limit)
 
     def status(
@@ -53,11 +61,20 @@ class Control:
         """The active keys that contain ``key``, the most blocked first."""
         return survey(self._operator, Search(kinds_of(guard), key.strip()), limit, blocked_only=blocked)
 
+    def search(self, text: str, *, guard: str | None = None, limit: int | None = None) -> Rows:
+        """Like ``status``, and then the idle keys that ``text`` may name: a limiter, a lock, or one of their values."""
+        rows = self.status(guard=guard, key=text, limit=limit)
+        named, as_value = possible_keys(self._gate, text.strip(), guard)
+        # The store forgets an idle tenant, so any text could be one.
+        idle = describe(self._operator, named if rows or named else as_value, idle_too=True)
+        listed = {(row.guard, row.key) for row in rows}
+        return [*rows, *(row for row in idle if (row.guard, row.key) not in listed)][:limit]
+
     def describe(self, key: str, *, guard: str | None = None, limit: int | None = None) -> Rows:
         """One key, even if it is idle. After a limiter come up to ``limit`` of its active keys."""
         keys, scopes = resolve(self._gate, key, guard), scopes_with_keys(self._gate, guard)
         rows = describe(self._operator, keys, idle_too=True)
-        for scope in scopes.intersection(keys):
+        for scope in scopes.intersection(keys) if limit != 0 else ():
             rows += survey(self._operator, Search(kinds_of(guard), scope=scope), limit)
         return rows
 
@@ -91,31 +108,51 @@ class Control:
         held = [] if selection.has_filters else self._operator.describe(selection.keys or [])
         return max(found, sum(state.waiting for state in held))
 
+    def find(self, key: str | None = None, *, progress: Progress | None = None, **filters: Unpack[Filters]) -> Ids:
+        """The ids of what ``purge`` or ``release`` would take now. As their ``found``, they keep it to just those."""
+        return removal.find(self._gate, Selection(self._gate, key, filters, to_change=True), progress)
+
     def release(
         self,
         key: str | None = None,
         *,
+        found: Ids | None = None,
         dry_run: bool = False,
         progress: Progress | None = None,
         **filters: Unpack[Filters],
     ) -> int:
         """Send messages from the store back to the broker, oldest first. Returns how many went, or would."""
-        if dry_run:
+        if dry_run and found is None:
             return self.count(key, progress=progress, **filters)
-        return removal.release(self._gate, Selection(self._gate, key, filters), progress)
+        ids = self._chosen(key, found, progress, filters, look_again=dry_run)
+        return len(ids) if dry_run else removal.release(self._gate, ids, progress)
 
     def purge(
         self,
         key: str | None = None,
         *,
+        found: Ids | None = None,
         dry_run: bool = False,
         progress: Progress | None = None,
         **filters: Unpack[Filters],
     ) -> int:
         """Delete waiting messages for good. Returns how many were deleted, or would be."""
-        if dry_run:
+        if dry_run and found is None:
             return self.count(key, progress=progress, **filters)
-        return removal.purge(self._gate, Selection(self._gate, key, filters), progress)
+        ids = self._chosen(key, found, progress, filters, look_again=dry_run)
+        return len(ids) if dry_run else removal.purge(self._gate, ids, progress)
+
+    def _chosen(
+        self, key: str | None, found: Ids | None, progress: Progress | None, filters: Filters, *, look_again: bool
+    ) -> Ids:
+        if found is None:
+            return self.find(key, progress=progress, **filters)
+        if isinstance(found, str):
+            raise TypeError("found must be a list from find(). For one message, use ids.")
+        if key is None and not filters and not look_again:
+            return found
+        still_found = set(self.find(key, progress=progress, **filters))
+        return [id for id in found if id in still_found]
 
     def pause(self, key: str, duration: Duration | None = None, *, guard: str | None = None) -> Rows:
         """Start nothing on a key, for a time or until it is resumed. This never shortens a pause."""
@@ -124,14 +161,15 @@ class Control:
         self._operator.pause(keys, [each for each in keys if is_scope(each)], milliseconds)
         return describe(self._operator, keys, idle_too=True)
 
-    def resume(self, key: str, *, guard: str | None = None) -> Rows:
+    def resume(self, key: str, *, guard: str | None = None, its_keys_too: bool = True) -> Rows:
         """End a pause, also one from ``RetryAfter``. Returns the keys that were paused.
 
-        A key stays paused for as long as its whole limiter is.
+        A key stays paused for as long as its whole limiter is. Resuming a limiter ends the pauses that its keys have
+        of their own, unless ``its_keys_too`` is false.
         """
         keys = resolve_guarded(self._gate, key, guard)
         were_paused = [state.key for state in self._operator.describe(keys, idle_too=True) if state.paused]
-        scopes = filter(is_scope, keys)
+        scopes = filter(is_scope, keys) if its_keys_too else ()
         below = [each for scope in scopes for each in _below(scope, self._operator.list_unusual_keys("paused", scope))]
         self._operator.resume(keys + below)
         self._wake(keys)
@@ -148,14 +186,14 @@ class Control:
     def set(self, key: str, value: str | int, duration: Duration | None = None, *, guard: str | None = None) -> Rows:
         """Change a limiter's rates, one tenant's, or a lock's limit, for a time or until it is unset."""
         milliseconds = None if duration is None else values.explained(values.duration, duration, "The duration")
-        target, record = override_for(self._gate, resolve(self._gate, key, guard, every_scope=True), value)
+        target, record = override_for(self._gate, resolve_to_change(self._gate, key, guard, every_scope=True), value)
         self._operator.override(target, record, milliseconds)
         self._wake([target])
         return describe(self._operator, [target], idle_too=True)
 
     def unset(self, key: str, *, guard: str | None = None) -> Rows:
         """End what ``set`` did to this very key. Returns the keys that had an override."""
-        keys = resolve(self._gate, key, guard, every_scope=True)
+        keys = resolve_to_change(self._gate, key, guard, every_scope=True)
         ended = [each for each in keys if self._operator.end_override(each)]
         self._wake(keys)
         return describe(self._operator, ended, idle_too=True)

@@ -15,7 +15,7 @@ from .._dramatiq.note import note_of
 from .._lines.operator import Operator
 from .._lines.operator_replies import Listed, Place
 from .._lines.routes import actor_of
-from .kinds import kind_of, name_of
+from .keys import kind_of, name_of
 from .status import KeyStatus, describe, no_worker_for
 
 
@@ -86,8 +86,9 @@ def locate(operator: Operator, typed: str) -> Place | None:
 def unknown_id(id: str) -> ConfigurationError:
     return ConfigurationError(
         f"No message with the id {values.shown(id)} waits for a guard. It may be in its queue, delayed or waiting "
-        "for a retry in the broker, running, done, or among the broker's dead letters. "
-        "Search the workers' log for the id."
+        "for a retry in the broker, running, done, purged, or among the broker's dead letters. "
+        "If a guard dead-lettered it, the workers' log has a warning with its id. Nothing records a success by "
+        "default: to follow later messages to their end, start the workers with --verbose."
     )
 
 

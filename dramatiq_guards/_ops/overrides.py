@@ -18,8 +18,7 @@ from .._guards.rate.limits import RateClaims
 from .._lines.claims import Claim
 from .._lines.requests import OverrideRecord, RuleChange
 from .._worker.gate import Gate
-from .kinds import kind_of, name_of
-from .scopes import is_in, is_scope, scope_of
+from .keys import is_in, is_scope, kind_of, name_of, scope_of
 
 SETTABLE_KINDS = (RateClaim.kind, LockClaim.kind)
 #: How many of a limiter's keys are asked which periods its callable gives.

@@ -1,5 +1,7 @@
 """Taking waiting messages out of the store: for good, or back to the broker."""
 
+from collections.abc import Sequence
+
 from dramatiq import Message
 from dramatiq.errors import DecodeError
 
@@ -14,8 +16,8 @@ from .selection import Progress, Selection
 _PURGED_AT_ONCE = 10
 
 
-def purge(gate: Gate, selection: Selection, progress: Progress | None) -> int:
-    ids, count = _ids_of(gate, selection, progress), 0
+def purge(gate: Gate, ids: Sequence[str], progress: Progress | None) -> int:
+    count = 0
     for first in range(0, len(ids), _PURGED_AT_ONCE):
         batch = ids[first : first + _PURGED_AT_ONCE]
         purged = gate.runtime.operator.purge(batch)
@@ -26,8 +28,8 @@ def purge(gate: Gate, selection: Selection, progress: Progress | None) -> int:
     return count
 
 
-def release(gate: Gate, selection: Selection, progress: Progress | None) -> int:
-    ids, count = _ids_of(gate, selection, progress), 0
+def release(gate: Gate, ids: Sequence[str], progress: Progress | None) -> int:
+    count = 0
     for done, id in enumerate(ids, 1):
         count += _release_one(gate, id)
         if progress:
@@ -35,7 +37,7 @@ def release(gate: Gate, selection: Selection, progress: Progress | None) -> int:
     return count
 
 
-def _ids_of(gate: Gate, selection: Selection, progress: Progress | None) -> list[str]:
+def find(gate: Gate, selection: Selection, progress: Progress | None) -> list[str]:
     """All are found before any is removed, because a released message may be back in line at once."""
     # A selection cannot see waiters of format 1.
     gate.runtime.review.upgrade()

@@ -1,23 +1,22 @@
 """Finding the waiting messages that an operator means."""
 
 import heapq
+import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import repeat
 from typing import Any, NamedTuple, TypedDict
 
-from dramatiq import Message
+from dramatiq import Message, MessageProxy
 
 from .._config import values
 from .._config.errors import ConfigurationError
 from .._config.keys import printable
+from .._config.parameters import Reader
 from .._lines.operator_replies import Listed
 from .._lines.routes import actor_of, broker_prefix
 from .._worker.gate import Gate
-from .arguments import ArgumentFilter
-from .keys import resolve
-from .kinds import kind_of, kinds_of
+from .keys import is_in, kind_of, kinds_of, resolve, resolve_to_change
 from .messages import locate, read_messages, unknown_id
-from .scopes import is_in
 
 #: Called with how many are done, and how many there are.
 Progress = Callable[[int, int], object]
@@ -48,14 +47,16 @@ def _ticket(match: Match) -> int:
 
 
 class Selection:
-    def __init__(self, gate: Gate, key: str | None, filters: Filters, *, with_messages: bool = False) -> None:
+    def __init__(
+        self, gate: Gate, key: str | None, filters: Filters, *, with_messages: bool = False, to_change: bool = False
+    ) -> None:
         for name in filters.keys() - Filters.__annotations__.keys():
             # Passing over a misspelt filter would select too much.
             raise TypeError(f"There is no filter {name!r}.{values.suggestion(name, Filters.__annotations__)}")
         guard, actor, args, ids = filters.get("guard"), filters.get("actor"), filters.get("args"), filters.get("ids")
         self._operator, self._with_messages = gate.runtime.operator, with_messages
         self._broker_prefix = broker_prefix(gate.runtime.placement.broker_name)
-        self.keys = None if key is None else resolve(gate, key, guard)
+        self.keys = None if key is None else (resolve_to_change if to_change else resolve)(gate, key, guard)
         self._held_by_kinds = kinds_of(guard) if key is None and guard is not None else None
         self._actor = None if actor is None else _known_actor(gate, actor)
         self._arguments = ArgumentFilter(gate, args, self._actor) if args else None
@@ -126,3 +127,47 @@ def _known_actor(gate: Gate, typed: str) -> str:
     if name not in known:
         raise ConfigurationError(f"No actor has the name {values.shown(typed)}.{values.suggestion(name, known)}")
     return name
+
+
+def _texts(value: Any) -> tuple[str, ...]:
+    """The ways in which a person would type a value: as Python shows it, or as JSON."""
+    if isinstance(value, str):
+        return (value,)
+    return (str(value),) if type(value) is int else (str(value), json.dumps(value, default=str))
+
+
+def _is_typed_as(value: Any, texts: set[str]) -> bool:
+    return not texts.isdisjoint(_texts(value))
+
+
+class ArgumentFilter:
+    """Selects messages by their arguments, which are compared as text."""
+
+    def __init__(self, gate: Gate, wanted: Mapping[str, Any], actor: str | None) -> None:
+        self._wanted = {name: set(_texts(value)) for name, value in wanted.items()}
+        plans = [plan for plan in gate.plans() if actor in (None, printable(plan.actor.actor_name))]
+        declared = {each.name: each for plan in plans for each in plan.options.parameters.declared.values()}
+        takes_any_name = any(each.kind is each.VAR_KEYWORD for each in declared.values())
+        for name in wanted:
+            if plans and name not in declared and not takes_any_name:
+                owner = f"Actor {actor!r} has no" if actor else "No actor has a"
+                raise ConfigurationError(f"{owner} parameter {values.shown(name)}.{values.suggestion(name, declared)}")
+        #: By actor and parameter. They find an argument that was passed by position, or left to its default.
+        self._readers: dict[tuple[str, str], Reader[Any]] = {
+            (plan.actor.actor_name, name): plan.options.parameters.reader(name)
+            for plan in plans
+            for name in wanted.keys() & plan.options.parameters.declared.keys()
+        }
+
+    def passes(self, message: Message[Any]) -> bool:
+        return all(self._has(message, name, texts) for name, texts in self._wanted.items())
+
+    def _has(self, message: Message[Any], name: str, texts: set[str]) -> bool:
+        if name in message.kwargs:
+            return _is_typed_as(message.kwargs[name], texts)
+        read = self._readers.get((message.actor_name, name))
+        try:
+            return read is not None and _is_typed_as(read(MessageProxy(message)), texts)
+        except TypeError:
+            # The message does not give this argument.
+            return False

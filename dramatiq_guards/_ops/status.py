@@ -8,8 +8,7 @@ from .._config.rates import Rate
 from .._guards.circuit.demand import CircuitClaim
 from .._lines.operator import Operator
 from .._lines.operator_replies import KeyState
-from .kinds import kind_of, name_of
-from .scopes import scope_of
+from .keys import kind_of, name_of, scope_of
 
 CircuitState = Literal["closed", "open", "probing"]
 
@@ -121,7 +120,7 @@ def _status(state: KeyState) -> KeyStatus:
 def _circuit(state: KeyState) -> CircuitState:
     if state.open_for is None:
         return "closed"
-    return "open" if state.open_for else "probing"
+    return "probing" if state.holders else "open"
 
 
 def _override(state: KeyState) -> Override | None:

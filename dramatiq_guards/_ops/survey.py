@@ -1,19 +1,22 @@
 """Choosing which keys to show, and the totals over them all."""
 
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import NamedTuple
 
+from .._config.keys import printable
 from .._lines.operator import Operator
-from .scopes import is_below
+from .keys import accent_forms, folded, is_below
 from .status import KeyStatus, describe
 
 #: With a limit, how many more keys with nothing waiting are read, so that the fullest of them can be shown.
 _SPARE_QUIET_KEYS = 300
 #: With a limit, how many of the longest lines are tried before all keys are searched.
 _LONGEST_LINES = 200
+#: How many open circuits, pauses and overrides are compared to find the worst. Past that, so are the longest lines.
+_COMPARED = 50
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,38 +28,53 @@ class Summary:
     open_circuits: int
     pauses: int
     overrides: int
-    #: Some of the keys behind those three counts.
+    #: The worst of the keys behind each of those three counts, the most blocked first.
     unusual: tuple[KeyStatus, ...]
 
 
-class Search(NamedTuple):
-    """The keys that pass all of these."""
+class Search:
+    """The keys of these kinds, and in this scope, that contain a text as it is shown or as a message has it."""
 
-    kinds: Sequence[str]
-    containing: str = ""
-    scope: str | None = None
+    def __init__(self, kinds: Sequence[str], containing: str = "", scope: str | None = None) -> None:
+        self._kinds, self._scope = kinds, scope
+        spellings = {containing}
+        for text in accent_forms(containing):
+            head, colon, rest = text.partition(":")
+            spellings |= {printable(text), head + colon + printable(rest)}
+        self._spellings = set(map(folded, spellings))
+        # The store knows the letter cases only of ASCII, and has only the start of a long name.
+        start = printable(unicodedata.normalize("NFC", containing))[:80]
+        #: By these the store passes over most other keys.
+        self.start_and_part = scope or "", max(re.findall(r"[ -\[\]-~]+", start), key=len, default=None)
 
     def is_wanted(self, key: str) -> bool:
         kind, _, name = key.partition(":")
-        is_in_scope = self.scope is None or is_below(key, self.scope)
-        return kind in self.kinds and self.containing.casefold() in name.casefold() and is_in_scope
-
-    @property
-    def start_and_part(self) -> tuple[str, str | None]:
-        """By these the store passes over most other keys. It knows the letter cases only of ASCII."""
-        return self.scope or "", max(re.findall("[ -~]+", self.containing), key=len, default=None)
+        if kind not in self._kinds or (self._scope and not is_below(key, self._scope)):
+            return False
+        return any(map(folded(name).__contains__, self._spellings))
 
 
 def summarize(operator: Operator, most: int) -> Summary:
-    totals, unusual = operator.totals(), operator.count_unusual_keys(most)
-    keys = list(dict.fromkeys([*unusual.overridden.keys, *unusual.paused.keys, *unusual.open.keys]))
+    compared = max(most, _COMPARED)
+    totals, unusual = operator.totals(), operator.count_unusual_keys(compared)
+    keys = [*unusual.overridden.keys, *unusual.paused.keys, *unusual.open.keys]
+    if max(unusual.overridden.count, unusual.paused.count, unusual.open.count) > compared:
+        keys += [key for key, _ in islice(operator.list_blocked_keys(most=compared), compared)]
+    rows = sorted(describe(operator, list(dict.fromkeys(keys))), key=_most_blocked_first)
+    # A whole limiter has no line of its own, but its pause or override reaches the furthest.
+    rows_by_reach = sorted(rows, key=lambda row: row.scope is not None)
+    worst = [
+        *[row for row in rows if row.open_for is not None][:most],
+        *[row for row in rows_by_reach if row.paused_by == row.key][:most],
+        *[row for row in rows_by_reach if row.override and row.override.key == row.key][:most],
+    ]
     return Summary(
         waiting=sum(totals.waiting_by_actor.values()),
         oldest_wait=max(totals.oldest_by_actor.values(), default=None),
         open_circuits=unusual.open.count,
         pauses=unusual.paused.count,
         overrides=unusual.overridden.count,
-        unusual=tuple(sorted(describe(operator, keys), key=_most_blocked_first)),
+        unusual=tuple(row for row in rows if row in worst),
     )
 
 

@@ -15,9 +15,10 @@ for index = 1, #fields, 2 do waiting[fields[index]] = tonumber(fields[index + 1]
 
 -- Both loops remove an index's entry if someone has deleted its record. Otherwise an alert would fire for ever.
 
-local addresses, oldest = redis.call('HKEYS', records.BY_ADDRESS), {}
+local addresses, oldest, due = redis.call('HKEYS', records.BY_ADDRESS), {}, {}
 for _, address in ipairs(addresses) do
   local actor, entry = records.actor_of(address), redis.call('ZRANGE', ages.name_of(address), 0, 0)[1]
+  due[actor] = (due[actor] or 0) + redis.call('ZCOUNT', request.prefix .. 'due:' .. address, '-inf', now)
   local waiter = entry and records.waiters.get(ages.id_in(entry))
   if waiter and waiter.ticket == ages.ticket_in(entry) then
     oldest[actor] = math.max(oldest[actor] or 0, ranks.waited_since(waiter.ticket))
@@ -43,6 +44,7 @@ return cjson.encode({
   open_circuits = redis.call('ZCOUNT', request.shared_prefix .. 'open', now, '+inf'),
   addresses = reply.list(addresses),
   waiting_by_actor = next(waiting) and waiting,
+  due_by_actor = next(due) and due,
   oldest_by_actor = next(oldest) and oldest,
   open_for_by_actor = next(open_for) and open_for,
 })

@@ -4,13 +4,18 @@ import re
 
 from .._config.rates import Rate
 from .._config.values import duration_text
-from .kinds import kind_for
+from .keys import kind_for
 from .messages import MessageStatus
 from .status import KeyStatus, Override, Quota
 
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def key_text(key: str) -> str:
+    """Without quotes, nobody would see a space at the end."""
+    return key if key == key.strip() else f'"{key}"'
 
 
 def time_text(milliseconds: float | None) -> str:
@@ -52,7 +57,9 @@ def override_text(override: Override, key: str) -> str:
 def circuit_text(row: KeyStatus) -> str:
     """For a circuit that is not closed."""
     since = f"open for {time_text(row.opening.age)}" if row.opening else "open"
-    return f"{since}, probes in {time_text(row.open_for)}" if row.open_for else f"{since}, probing"
+    if row.circuit == "probing":
+        return f"{since}, probing"
+    return f"{since}, probes " + (f"in {time_text(row.open_for)}" if row.open_for else "with the next message")
 
 
 def failure_text(row: KeyStatus) -> str | None:

@@ -20,6 +20,9 @@ function notices.end_override(key)
   redis.call('HDEL', overrides.RECORDS, key)
   local record = cjson.decode(stored)
   local was_in_force = (record.ends or request.NEVER) > request.now
+  -- A key falls back to its whole limiter's override, if there is one.
+  local wider = overrides.on(key)[1]
+  if wider then record.original = wider.value end
   notices.post(was_in_force and 'unset' or 'expired', key, record)
   return was_in_force
 end

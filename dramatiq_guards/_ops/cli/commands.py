@@ -157,13 +157,15 @@ def release(control: Control, dry_run: bool, **filters: Any) -> None:
 @click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
 def purge(control: Control, dry_run: bool, yes: bool, **filters: Any) -> None:
     """Delete the waiting messages that need KEY, for good. Without KEY, all of them."""
-    if not (yes or dry_run):
+    if yes or dry_run:
+        chosen = filters
+    else:
         where = "on every key" if filters["key"] is None else f"on {filters['key']!r}"
         with progress_bar("Counting") as progress:
-            count = control.count(progress=progress, **filters)
-        click.confirm(f"Delete {count:,} message(s) waiting {where}?", abort=True)
+            chosen = {"found": control.find(progress=progress, **filters)}
+        click.confirm(f"Delete {len(chosen['found']):,} message(s) waiting {where}?", abort=True)
     with progress_bar("Purging") as progress:
-        purged = control.purge(dry_run=dry_run, progress=progress, **filters)
+        purged = control.purge(dry_run=dry_run, progress=progress, **chosen)
     click.echo(f"{'Would purge' if dry_run else 'Purged'} {purged:,} message(s).")
 
 

@@ -12,9 +12,9 @@ from dramatiq.cli import import_broker
 from dramatiq.errors import DramatiqError
 
 from ..._config.errors import ConfigurationError, StoreError
+from ..._dramatiq.neighbours import import_django_actors
 from ..._store.connection import REDIS_ERRORS
 from ..control import Control
-from ..discovery import import_django_actors
 from .commands import COMMANDS, check
 
 
