@@ -149,7 +149,7 @@ def proxy(redis_server, cleanup):
 
 def is_repeat(request):
     """The flag comes before the worker's name, its lease and its warm-up."""
-    return request.split(b"\r\n")[-8] == b"1"
+    return re.search(rb"\r\n\S+ \d+ 1 \S+ \d+ \d+\r\n", request)
 
 
 def test_a_script_repeated_after_a_lost_reply_takes_effect_once(on_redis, proxy):

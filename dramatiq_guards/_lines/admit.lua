@@ -46,7 +46,7 @@ local function wait_or_refuse(found)
   end
   -- A message always waits for its unique key, whatever its other guards' policies are.
   if not (waits or waits_for_unique) then return result end
-  local waiter = waiters.receive(arrival, request.body)
+  local waiter = waiters.receive(arrival, request.body(1))
   waiters.join(waiter, needs)
   if unique then collapsing.on_wait(unique, arrival, waiter) end
   result.verdict, result.id, result.ticket = 'waiting', waiter.id, waiter.ticket
@@ -55,7 +55,7 @@ local function wait_or_refuse(found)
 end
 
 local function sleep(key, wake_at)
-  local waiter = waiters.receive(arrival, request.body)
+  local waiter = waiters.receive(arrival, request.body(1))
   waiter.other_keys = {}
   for index, claim in ipairs(needs.claims) do waiter.other_keys[index] = claim.key end
   waiters.sleep(waiter, key, wake_at)

@@ -6,7 +6,7 @@ local request = require('request')
 local waiters = require('waiters')
 
 return reply.once(function()
-  local waiter = waiters.receive(request.input.arrival, request.body)
+  local waiter = waiters.receive(request.input.arrival, request.body(1))
   waiters.join(waiter, request.input.needs)
   return {id = waiter.id, ticket = waiter.ticket}
 end)

@@ -12,7 +12,7 @@ local input = request.input
 return reply.once(function()
   local taken = input.unused_token and waiters.taken_with(input.unused_token)
   if taken then grants.undo(taken) end
-  local waiter = waiters.receive(input.arrival, request.body)
+  local waiter = waiters.receive(input.arrival, request.body(1))
   waiter.other_keys = input.arrival.keys
   waiters.sleep(waiter, input.key, request.now + input.duration)
   return {id = waiter.id, ticket = waiter.ticket}

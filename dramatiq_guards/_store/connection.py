@@ -6,7 +6,7 @@ with our reply unread. Ours is reused only after a whole exchange.
 
 import os
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import redis
@@ -21,21 +21,6 @@ from .scripts import Script
 REDIS_ERRORS = (redis.RedisError, RedisClusterException, OSError)
 _WORTH_REPEATING = (redis.ConnectionError, redis.ReadOnlyError, MovedError)
 
-# redis-py's general packer takes as long as a whole script does. The arguments are those of lib/request.lua.
-_EVALSHA = b"*12\r\n$7\r\nEVALSHA\r\n$40\r\n%b\r\n$1\r\n1\r\n%b$%d\r\n%b\r\n$%d\r\n%b\r\n%b$%d\r\n%b\r\n$1\r\n%d\r\n%b"
-
-
-def _packed(*words: bytes) -> bytes:
-    return b"".join(b"$%d\r\n%b\r\n" % (len(word), word) for word in words)
-
-
-class Constants:
-    """What every script gets from one process."""
-
-    def __init__(self, prefix: str, worker: str, lease: int, warm_up: int) -> None:
-        self.prefix, self.settings = prefix.encode(), (worker.encode(), b"%d" % lease, b"%d" % warm_up)
-        self.packed_prefix, self.packed_settings = _packed(self.prefix), _packed(*self.settings)
-
 
 class Sender:
     """One connection. It numbers its requests, so that the store can tell a repeat."""
@@ -43,7 +28,6 @@ class Sender:
     def __init__(self) -> None:
         self.connection: Any = None
         self._name = secrets.token_urlsafe(9).encode()
-        self._packed_name = _packed(self._name)
         self.number = self._evaluated = 0
 
     def disconnect(self) -> None:
@@ -51,21 +35,16 @@ class Sender:
         if connection:
             connection.disconnect()
 
-    def evaluate(self, script: Script, constants: Constants, request: bytes, body: bytes) -> Any:
+    def evaluate(self, script: Script, prefix: bytes, process: bytes, request: bytes, bodies: Sequence[bytes]) -> Any:
+        """The arguments are those that request.lua reads."""
         repeated, self._evaluated = self.number == self._evaluated, self.number
-        number = b"%d" % self.number
-        arguments = (len(request), request, len(body), body, self._packed_name, len(number), number, repeated)
+        header = b"%b %d %d %b" % (self._name, self.number, repeated, process)
         try:
-            return self._exchange(
-                _EVALSHA % (script.sha, constants.packed_prefix, *arguments, constants.packed_settings)
-            )
+            self.connection.send_command(b"EVALSHA", script.sha, b"1", prefix, request, header, *bodies)
+            return self.connection.read_response(disable_decoding=True)
         except NoScriptError:
-            words = (constants.prefix, request, body, self._name, number, b"%d" % repeated, *constants.settings)
-            return self._exchange(b"".join(self.connection.pack_command(b"EVAL", script.source, b"1", *words)))
-
-    def _exchange(self, packed: bytes) -> Any:
-        self.connection.send_packed_command([packed], False)
-        return self.connection.read_response(disable_decoding=True)
+            self.connection.send_command(b"EVAL", script.source, b"1", prefix, request, header, *bodies)
+            return self.connection.read_response(disable_decoding=True)
 
 
 class Connections:
@@ -80,6 +59,7 @@ class Connections:
         self.moves_with_broker = False
         #: Told of each thing about the server that weakens a guarantee.
         self.on_problem: Callable[[str], None] = lambda problem: None
+        self._prefix = prefix.encode()
         self._has_sentinel = isinstance(self.primary, SentinelPrimary)
         self._replicas: dict[Server, Replicas] = {}
         self._is_inspected = False
@@ -91,7 +71,7 @@ class Connections:
         if isinstance(self.primary, SentinelPrimary):
             self.primary.broker_pool, self.moves_with_broker = broker_client.connection_pool, True
 
-    def evaluate(self, script: Script, constants: Constants, request: bytes, body: bytes) -> Any:
+    def evaluate(self, script: Script, process: bytes, request: bytes, bodies: Sequence[bytes]) -> Any:
         if self._pid != os.getpid():
             self._idle, self._pid = [], os.getpid()
         try:
@@ -101,14 +81,14 @@ class Connections:
         sender.number += 1
         try:
             try:
-                reply = self._evaluate(sender, script, constants, request, body)
+                reply = self._evaluate(sender, script, process, request, bodies)
             except _WORTH_REPEATING:
                 # An idle connection may have been closed, a reply lost, or the primary replaced. A repeat is safe.
                 if not sender.connection:
                     raise
                 sender.disconnect()
                 self._doubt()
-                reply = self._evaluate(sender, script, constants, request, body)
+                reply = self._evaluate(sender, script, process, request, bodies)
         except BaseException as error:
             sender.disconnect()
             if isinstance(error, REDIS_ERRORS):
@@ -117,14 +97,14 @@ class Connections:
         self._idle.append(sender)
         return reply
 
-    def _evaluate(self, sender: Sender, script: Script, constants: Constants, request: bytes, body: bytes) -> Any:
+    def _evaluate(self, sender: Sender, script: Script, process: bytes, request: bytes, bodies: Sequence[bytes]) -> Any:
         if not sender.connection:
             self._connect(sender)
-        reply = sender.evaluate(script, constants, request, body)
+        reply = sender.evaluate(script, self._prefix, process, request, bodies)
         if self._has_sentinel or self.has_only_copies:
             server = server_of(sender.connection)
             replicas = self._replicas.get(server) or self._replicas.setdefault(server, Replicas(self.primary))
-            replicas.confirm(sender.connection, waits=self._has_sentinel or bool(body))
+            replicas.confirm(sender.connection, waits=self._has_sentinel or any(bodies))
         return reply
 
     def _connect(self, sender: Sender) -> None:

@@ -1,20 +1,22 @@
 -- What every script starts with: its request, the store's clock, and the names of the keys.
 local clock = redis.call('TIME')
+-- These come as one argument, because the client takes longer to send six than this takes to split them.
+local sender, number, repeated, worker, lease, warm_up = string.match(ARGV[2], '(%S+) (%d+) (%d) (%S+) (%d+) (%d+)')
 
 local request = {
   input = cjson.decode(ARGV[1]),
-  -- An encoded message, for the commands that store one.
-  body = ARGV[2],
+  -- The encoded messages that came with it, counted from 1.
+  body = function(index) return ARGV[2 + index] end,
   -- The connection's name and its count of requests, by which a repeated request is known.
-  sender = ARGV[3],
-  number = ARGV[4],
-  repeated = ARGV[5] == '1',
+  sender = sender,
+  number = number,
+  repeated = repeated == '1',
   -- The process that asks, and its settings.
-  worker = ARGV[6],
-  lease = tonumber(ARGV[7]),
+  worker = worker,
+  lease = tonumber(lease),
   -- Redis takes text, and formatting a number is slow.
-  lease_text = ARGV[7],
-  warm_up = tonumber(ARGV[8]),
+  lease_text = lease,
+  warm_up = tonumber(warm_up),
 
   now = tonumber(clock[1]) * 1000 + math.floor(tonumber(clock[2]) / 1000),
   -- Later than any time or ticket, and short enough for cjson's 14 digits.

@@ -10,7 +10,7 @@ import redis
 
 from .._config.errors import ScriptError, StoreError
 from .clients import Client
-from .connection import REDIS_ERRORS, Connections, Constants
+from .connection import REDIS_ERRORS, Connections
 from .health import Health
 from .requirements import missing_right
 from .scripts import Script, script
@@ -44,20 +44,21 @@ class Runner:
     def take_new_name(self) -> None:
         """Take a new name in the store. A worker does so when it boots, which may be after a fork."""
         self.worker = f"{os.getpid():x}{secrets.token_urlsafe(6)}"
-        self._constants = Constants(self.prefix, self.worker, self._lease, self._warm_up)
+        self._process = f"{self.worker} {self._lease} {self._warm_up}".encode()
 
-    def run(self, command: str, request: object, kind: type[T], body: bytes = b"") -> T:
-        return _decoded(self._evaluate(command, request, body), kind)
+    def run(self, command: str, request: object, kind: type[T], *bodies: bytes) -> T:
+        """The script reads each encoded message as ``request.body(n)``."""
+        return _decoded(self._evaluate(command, request, bodies), kind)
 
-    def run_for_messages(self, command: str, request: object, kind: type[T]) -> tuple[T, list[bytes]]:
+    def run_for_messages(self, command: str, request: object, kind: type[T], *bodies: bytes) -> tuple[T, list[bytes]]:
         """For a command that returns encoded messages beside its reply."""
-        answer, *bodies = self._evaluate(command, request, b"")
-        return _decoded(answer, kind), bodies
+        answer, *returned = self._evaluate(command, request, bodies)
+        return _decoded(answer, kind), returned
 
-    def _evaluate(self, command: str, request: object, body: bytes) -> Any:
+    def _evaluate(self, command: str, request: object, bodies: tuple[bytes, ...]) -> Any:
         phase, source = self.health.phase, script(command)
         try:
-            answer = self.connections.evaluate(source, self._constants, encode(request), body)
+            answer = self.connections.evaluate(source, self._process, encode(request), bodies)
         except REDIS_ERRORS as cause:
             error = self._explained(cause, source)
             if not isinstance(error, ScriptError):
