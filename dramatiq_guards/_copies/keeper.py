@@ -7,7 +7,7 @@ store has lost the waiter, the copy is sent on to its queue.
 
 import math
 import time
-from collections import OrderedDict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from dramatiq.common import q_name
 
 from .._config.errors import StoreError
 from .._config.schema import NOTE
-from .._dramatiq.brokers import has_delay_queue
+from .._dramatiq.brokers import ack_all, has_delay_queue
 from .._dramatiq.note import Note, note_of, with_note
 from .._dramatiq.sending import BROKER_ERRORS, LONGEST_DELAY, resend
 from .._lines.placement import Placement
@@ -134,14 +134,15 @@ class Copies(Background):
         return 0 if self._to_ask or self._discarded else _RETRY_SECONDS
 
     def _discard_spent(self) -> None:
-        while self._spent:
-            if (origin := self._spent[0]) in self._kept:
-                self._discard(origin)
-            else:
-                self._spent_early[origin] = None
-                if len(self._spent_early) > _EARLY_NEWS_KEPT:
-                    self._spent_early.popitem(last=False)
-            self._spent.popleft()
+        origins = [self._spent.popleft() for _ in range(len(self._spent))]
+        self._spent_early.update(dict.fromkeys(origins))
+        try:
+            self._discard([origin for origin in dict.fromkeys(origins) if origin in self._kept])
+        except BaseException:
+            self._spent.extend(origins)
+            raise
+        while len(self._spent_early) > _EARLY_NEWS_KEPT:
+            self._spent_early.popitem(last=False)
 
     def _ask(self) -> None:
         batch = {self._to_ask.popleft() for _ in range(min(len(self._to_ask), _COPIES_A_SCRIPT))}
@@ -153,28 +154,31 @@ class Copies(Background):
             copies = [Copy(note_of(self._kept[each].message.options).get("copy_of", each), each) for each in origins]
             fates = self._store.keep(self._broker_prefix, copies, discarded)
             del self._discarded[: len(discarded)]
+            spent = []
             for origin, fate in zip(origins, fates, strict=True):
                 if fate == "discard" or origin in self._spent_early:
-                    self._discard(origin)
+                    spent.append(origin)
                 elif fate == "send":
                     self._send_on(origin)
                 elif fate == "ask":
                     self._ask_again.append(origin)
                 elif "eta" not in self._kept[origin].message.options:
                     self._delay_again(origin)
+            self._discard(spent)
         except BaseException:
             self._to_ask.extend(origins)
             raise
 
-    def _acknowledge(self, origin: str) -> None:
-        message, consumer = self._kept[origin]
-        consumer.ack(message)
-        del self._kept[origin]
-
-    def _discard(self, origin: str) -> None:
-        self._acknowledge(origin)
-        self._spent_early.pop(origin, None)
-        self._discarded.append(origin)
+    def _discard(self, origins: list[str]) -> None:
+        by_consumer = defaultdict(list)
+        for origin in origins:
+            by_consumer[self._kept[origin].consumer].append(origin)
+        for consumer, its_own in by_consumer.items():
+            ack_all(self._broker, consumer, [self._kept[origin].message for origin in its_own])
+            for origin in its_own:
+                del self._kept[origin]
+                self._spent_early.pop(origin, None)
+            self._discarded += its_own
 
     def _as_sent(self, origin: str) -> tuple[Message[Any], Note]:
         kept = self._kept[origin].message
@@ -192,7 +196,9 @@ class Copies(Background):
         if is_copy:
             # Should the acknowledgement fail, the store must not have it sent again.
             self._discarded.append(origin)
-        self._acknowledge(origin)
+        kept = self._kept[origin]
+        kept.consumer.ack(kept.message)
+        del self._kept[origin]
 
     def _delay_again(self, origin: str) -> None:
         message, note = self._as_sent(origin)

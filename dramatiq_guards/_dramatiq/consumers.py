@@ -1,14 +1,19 @@
 """Standing in for a broker's consumers."""
 
 import sys
+import time
+from collections import deque
 from collections.abc import Callable, Iterable
-from typing import Any, Protocol
+from contextlib import suppress
+from typing import Any, NamedTuple, Protocol
 
 from dramatiq import Broker, Consumer, MessageProxy
 from dramatiq.brokers.stub import StubBroker
 from dramatiq.common import q_name
 
-from .brokers import DEAD, dead_letter, flush_acknowledgements, is_rabbitmq
+from .._config.events import logger
+from .brokers import DEAD, RETRY_SECONDS, ack_all, dead_letter, flush_acknowledgements, is_rabbitmq, prefetched
+from .sending import BROKER_ERRORS
 from .worker import is_consumer_thread
 
 
@@ -29,17 +34,40 @@ class Keeper(Protocol):
     def let_go(self, consumer: Consumer) -> None: ...
 
 
+class Hooks(NamedTuple):
+    on_consuming: Callable[[], None]
+    #: Asked before each batch. While it says no, nothing is read ahead.
+    wants_intake: Callable[[], bool] = lambda: False
+    #: Given what a plain queue's consumer has prefetched, on its thread. It returns those that are left for the
+    #: worker's threads, and the others are acknowledged. So it sends their safety copies first, with ``resend_all``.
+    intake: Callable[[list[MessageProxy]], list[MessageProxy]] = lambda messages: messages
+
+
 class GuardedConsumer(Consumer):
     """Stands in for a broker's consumer. It gives safety copies to their keeper, and settles messages from a line."""
 
-    def __init__(self, broker: Broker, consumer: Consumer, keeper: Keeper, on_consuming: Callable[[], None]) -> None:
-        self._broker, self._consumer, self._keeper, self._on_consuming = broker, consumer, keeper, on_consuming
+    def __init__(self, broker: Broker, queue_name: str, consumer: Consumer, keeper: Keeper, hooks: Hooks) -> None:
+        self._broker, self._consumer, self._keeper, self._hooks = broker, consumer, keeper, hooks
+        self._is_plain = queue_name == q_name(queue_name)
+        self._read_ahead: deque[MessageProxy] = deque()
 
     def __iter__(self) -> "GuardedConsumer":
-        self._on_consuming()
+        self._hooks.on_consuming()
         return self
 
     def __next__(self) -> MessageProxy | None:
+        if not self._read_ahead:
+            message = self._read()
+            if message is None or not (self._is_plain and self._hooks.wants_intake()):
+                return message
+            self._read_ahead.append(message)
+            for _ in range(prefetched(self._broker, self._consumer)):
+                if (message := self._read()) is not None:
+                    self._read_ahead.append(message)
+            self._offer_to_intake()
+        return self._read_ahead.popleft() if self._read_ahead else None
+
+    def _read(self) -> MessageProxy | None:
         message = next(self._consumer)
         if message is None or self._keeper.keeps(message, self._consumer):
             return None
@@ -47,6 +75,20 @@ class GuardedConsumer(Consumer):
             self._consumer.nack(message)
             return None
         return message
+
+    def _offer_to_intake(self) -> None:
+        batch = list(self._read_ahead)
+        try:
+            self._read_ahead = deque(self._hooks.intake(batch.copy()))
+        except Exception:
+            logger.exception("The guards could not put messages in line, so the worker's threads get them.")
+        left = set(map(id, self._read_ahead))
+        taken = [message for message in batch if id(message) not in left]
+        while taken:
+            try:
+                return ack_all(self._broker, self._consumer, taken)
+            except BROKER_ERRORS:
+                time.sleep(RETRY_SECONDS)
 
     def ack(self, message: MessageProxy) -> None:
         if isinstance(message, LineMessage):
@@ -69,15 +111,17 @@ class GuardedConsumer(Consumer):
 
     def close(self) -> None:
         self._keeper.let_go(self._consumer)
+        if self._read_ahead:
+            with suppress(*BROKER_ERRORS):
+                self._consumer.requeue(list(self._read_ahead))
+            self._read_ahead.clear()
         self._consumer.close()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._consumer, name)
 
 
-def wrap_consumers(
-    broker: Broker, keeper: Keeper, on_consuming: Callable[[], None], *, has_copies: bool
-) -> Callable[[], None]:
+def wrap_consumers(broker: Broker, keeper: Keeper, hooks: Hooks, *, has_copies: bool) -> Callable[[], None]:
     """Returns the function that undoes it."""
     consume = broker.consume
 
@@ -87,7 +131,7 @@ def wrap_consumers(
         if queue_name != q_name(queue_name) and (has_copies or isinstance(broker, StubBroker)):
             prefetch = 0 if is_rabbitmq(broker) else sys.maxsize
         consumer = consume(queue_name=queue_name, prefetch=prefetch, timeout=timeout)
-        return GuardedConsumer(broker, consumer, keeper, on_consuming)
+        return GuardedConsumer(broker, queue_name, consumer, keeper, hooks)
 
     vars(broker)["consume"] = consume_guarded
     return lambda: vars(broker).update(consume=consume)

@@ -11,7 +11,7 @@ from .._config.events import GuardEvent, Reporter, logger
 from .._config.settings import Settings
 from .._copies.keeper import Copies
 from .._dramatiq.brokers import confirm_deliveries
-from .._dramatiq.consumers import wrap_consumers
+from .._dramatiq.consumers import Hooks, wrap_consumers
 from .._dramatiq.neighbours import has_prometheus
 from .._dramatiq.worker import replace_work_queue
 from .._guards.rate.charges import Corrections
@@ -69,7 +69,7 @@ class Runtime:
         self.store.health.on_outage = self._report_outage
         confirm_deliveries(self._broker)
         self._unwrap_consumers = wrap_consumers(
-            self._broker, self._copies, self.heartbeat.beat_soon, has_copies=self.waits_in_broker
+            self._broker, self._copies, Hooks(self.heartbeat.beat_soon), has_copies=self.waits_in_broker
         )
         if self._metrics is None and has_prometheus(self._broker):
             self._metrics = Metrics(self.operator)
