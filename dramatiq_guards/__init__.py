@@ -2,11 +2,11 @@
 
 from ._config.errors import ConfigurationError, LimitExceeded, MaxAttemptsExceeded, StoreError
 from ._config.events import GuardEvent
+from ._config.keys import PER_MESSAGE
 from ._config.limits import Limit
 from ._config.locks import Overlap
 from ._config.policies import DROP, WAIT, Backoff, Jitter
 from ._config.retry_after import RetryAfter
-from ._config.templates import PER_MESSAGE
 from ._guards.rate.charges import settle
 from ._limiter.acquisition import Grant
 from ._limiter.limiter import Limiter

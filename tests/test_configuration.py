@@ -26,8 +26,7 @@ from dramatiq_guards import (
     WithoutOverlapping,
     install,
 )
-from dramatiq_guards._config.keywords import GuardSettings
-from dramatiq_guards._config.schema import FIELDS
+from dramatiq_guards._config.schema import FIELDS, GuardSettings
 
 GUARDS = (RateLimited, WithoutOverlapping, ThrottlesExceptions)
 

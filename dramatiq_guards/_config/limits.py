@@ -10,8 +10,8 @@ from typing import Any
 
 from . import values
 from .calendar import Resets, resets_option
+from .keys import Key, key_option
 from .rates import LARGEST_COUNT, Rate, rates
-from .templates import Key, key_option
 
 MOST_LIMITS = 32
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from . import values
-from .templates import Key, named_key
+from .keys import Key, named_key
 
 MOST_HOLDERS = 10_000
 MOST_LOCKS = 100

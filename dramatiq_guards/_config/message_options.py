@@ -12,11 +12,11 @@ from uuid import UUID
 from . import values
 from .calendar import calendar_of
 from .errors import ConfigurationError
+from .keys import PER_MESSAGE, literal
 from .limits import Limit
 from .locks import Overlap
 from .policies import Action, Backoff, Jitter
 from .schema import MESSAGE_OPTIONS, NOTE, OPTIONS
-from .templates import PER_MESSAGE, literal
 
 #: How alike two names must be. One slip in "rate_limit" is above this, and "rate_limit_group" is below.
 _NEAR_MISS = 0.88

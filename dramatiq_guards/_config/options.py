@@ -8,11 +8,11 @@ from dramatiq import Actor
 
 from . import values
 from .errors import ConfigurationError
+from .keys import spells_per_message
 from .message_options import decoded
 from .parameters import Parameters, Reader, checked
 from .schema import MESSAGE_OPTIONS, OPTIONS
 from .settings import Setting, Settings
-from .templates import spells_per_message
 
 T = TypeVar("T")
 

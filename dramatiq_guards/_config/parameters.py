@@ -10,7 +10,7 @@ from dramatiq import GenericActor, MessageProxy
 
 from . import values
 from .errors import ConfigurationError
-from .templates import UnusableKey, canonical, fields_of, filled
+from .keys import UnusableKey, canonical, fields_of, filled
 
 T = TypeVar("T")
 

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from . import values
 from .errors import ConfigurationError
+from .keys import PER_MESSAGE, spells_per_message
 from .limits import LimiterName, check_costs_fit
 from .rates import rates
 from .schema import FIELDS
-from .templates import PER_MESSAGE, spells_per_message
 
 VARIABLE_PREFIX = "DRAMATIQ_GUARDS_"
 LIMIT_PREFIX = VARIABLE_PREFIX + "LIMIT_"

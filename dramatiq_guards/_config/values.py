@@ -6,7 +6,9 @@ import math
 import re
 from collections.abc import Callable, Iterable
 from datetime import datetime, timedelta
+from decimal import Decimal
 from enum import Enum
+from numbers import Real
 from typing import Any, TypeVar
 
 import pytimeparse2
@@ -28,6 +30,8 @@ MONTH = 31 * DAY
 YEAR = 365 * DAY
 LONGEST_DURATION = 10 * YEAR
 LONGEST_TEXT = 500
+PRIORITY_BOUND = 2**31 - 1
+LIGHTEST, HEAVIEST = 0.001, 1_000_000
 
 FLAGS = dict.fromkeys(("true", "yes", "y", "on", "1", "t", "enabled"), True) | dict.fromkeys(
     ("false", "no", "n", "off", "0", "f", "disabled"), False
@@ -178,6 +182,23 @@ def share(value: Any) -> float:
     if not is_number(value) or not (0 < value < 1 or (is_percentage and value == 1)):
         raise ValueError("use a percentage above 0 and up to 100, with its sign, such as '30%'.")
     return float(value)
+
+
+def priority(value: Any) -> int:
+    return whole_number(value, PRIORITY_BOUND, least=-PRIORITY_BOUND)
+
+
+def weight(value: Any) -> float:
+    advice = f"use a number from {LIGHTEST} to {HEAVIEST:,}. To stop a tenant, pause its key."
+    if isinstance(value, bool) or not isinstance(value, Real | Decimal | str):
+        raise ValueError(advice)
+    try:
+        number = float(value)
+    except (ValueError, OverflowError):
+        raise ValueError(advice) from None
+    if not LIGHTEST <= number <= HEAVIEST:
+        raise ValueError(advice)
+    return int(number) if number.is_integer() else number
 
 
 def or_callable(parse: Callable[[Any], Any]) -> Callable[[Any], Any]:

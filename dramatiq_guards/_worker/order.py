@@ -7,8 +7,8 @@ from dramatiq import MessageProxy
 
 from .._config.keys import printable
 from .._config.options import Options
-from .._config.order import PRIORITY_BOUND, priority, weight
 from .._config.parameters import Reader
+from .._config.values import PRIORITY_BOUND, priority, weight
 
 
 class Standing(NamedTuple):

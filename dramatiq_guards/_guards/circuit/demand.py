@@ -7,10 +7,9 @@ from dramatiq import MessageProxy, RateLimitExceeded
 from dramatiq.middleware import TimeLimitExceeded
 
 from ..._config import values
-from ..._config.keys import KeyPattern, actor_scope, scoped_key, shared_key
+from ..._config.keys import PER_MESSAGE, KeyPattern, actor_scope, scoped_key, shared_key
 from ..._config.options import Options
 from ..._config.policies import DOUBLING, timed
-from ..._config.templates import PER_MESSAGE
 from ..._dramatiq.note import note_of
 from ..._lines.claims import Claim
 from ..demand import Demand, Judgement

@@ -12,12 +12,11 @@ from msgspec.structs import replace
 from ..._config import values
 from ..._config.calendar import Calendar, Resets, calendar_of
 from ..._config.errors import ConfigurationError
-from ..._config.keys import KeyPattern, printable, scoped_key
+from ..._config.keys import KeyPattern, fields_of, is_literal, literal, printable, scoped_key
 from ..._config.limiters import retuned
 from ..._config.limits import Limit, LimiterName, Limits, cost, limits
 from ..._config.parameters import CallParameters, Parameters, Reader, checked
 from ..._config.settings import Settings
-from ..._config.templates import fields_of, is_literal, literal
 from ..._lines.claims import Claim
 from ..kinds import Kind
 from .claim import RateClaim, Rule

@@ -10,7 +10,6 @@ from msgspec import Struct
 from ..._config import values
 from ..._config.errors import ConfigurationError
 from ..._config.events import EventKind, logger
-from ..._config.exact_keys import all_arguments, unambiguous
 from ..._config.keys import KeyPattern, actor_scope, printable, scoped_key
 from ..._config.options import Options
 from ..._config.parameters import Reader
@@ -22,6 +21,7 @@ from ..._lines.store import Store
 from ..._store.runner import FORMAT
 from ..demand import Demand, Return, Sending
 from ..kinds import Kind
+from .keys import all_arguments, unambiguous
 from .sends import NewSend, Send, Sends, Sequel, Unique, UniqueClaim
 
 KIND = Kind(

@@ -10,8 +10,8 @@ from typing import Any
 
 from dramatiq import MessageProxy
 
-from . import values
-from .parameters import Parameters, Reader
+from ..._config import values
+from ..._config.parameters import Parameters, Reader
 
 
 def _digest(value: object) -> str:
