@@ -11,7 +11,7 @@ from support.clocks import SteppedRedis
 from support.servers import RedisServer
 
 from dramatiq_guards import Limit
-from dramatiq_guards._store import requirements, scripts
+from dramatiq_guards._store import clients, scripts
 
 STORE_PAGE = (Path(__file__).parent.parent / "docs" / "store.md").read_text()
 RIGHTS = re.search(r"ACL SETUSER guards on >\S+ (.*?)```", STORE_PAGE, re.DOTALL)[1].split()
@@ -172,7 +172,7 @@ def test_without_channels_safety_copies_are_still_discarded(on_redis, store, mon
 
 
 def test_a_server_that_is_too_old_is_named_and_never_written_to(on_redis, store, caplog, monkeypatch):
-    monkeypatch.setattr(requirements, "OLDEST_VERSION", (99, 2))
+    monkeypatch.setattr(clients, "OLDEST_VERSION", (99, 2))
     app = on_redis(url=store.url)
     job, starts = counting(rate_limit="9/s")
     app.work()

@@ -18,7 +18,7 @@ from support.proxy import Proxy
 from support.servers import RedisServer, cluster, replicated, sentinel_of
 
 from dramatiq_guards import ConfigurationError, install
-from dramatiq_guards._store import replicas
+from dramatiq_guards._store import failover
 from dramatiq_guards._store.clients import client_for
 
 APP = """
@@ -185,7 +185,7 @@ def test_sentinel_with_a_replica_that_freezes_and_dies(on_redis, cleanup):
 @pytest.mark.parametrize("fate", ["promoted", "killed"])
 def test_the_broker_keeps_a_message_until_the_stores_replica_has_it(on_redis, cleanup, monkeypatch, fate):
     """The store is behind one address, as with a proxy, so there is no Sentinel to ask."""
-    monkeypatch.setattr(replicas, "DOUBT_SECONDS", 1 if fate == "killed" else 60)
+    monkeypatch.setattr(failover, "DOUBT_SECONDS", 1 if fate == "killed" else 60)
     primary, replica = replicated(cleanup, 1)
     proxy = cleanup.enter_context(Proxy(primary.port))
     app, runs = on_redis(url=proxy.url, waiting="store"), []

@@ -13,7 +13,6 @@ from .._lines.claims import Claim
 from .._lines.requests import Request
 from .._lines.store import Store
 from .kinds import Kind
-from .senders import Senders
 
 
 class Judgement(NamedTuple):
@@ -30,8 +29,6 @@ class Sending(NamedTuple):
     """The circumstances of a new send."""
 
     store: Store
-    #: Requests go through this, so that a store that is down holds up only one send.
-    senders: Senders
     delay: int
     #: Whether the message is part of a pipeline or a group.
     is_composed: bool

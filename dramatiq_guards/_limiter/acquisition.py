@@ -109,7 +109,7 @@ class Acquisition:
         callers, asked_at = self._callers, time.perf_counter()
         patience = max(round((self._deadline - callers.now()) * 1000), 0)
         try:
-            self._reply = reply = callers.ask(acquire, self._runner, self._claims, patience, self._ticket)
+            self._reply = reply = self._runner.health.ask(acquire, self._runner, self._claims, patience, self._ticket)
         except ScriptError:
             raise
         except StoreError:
@@ -137,4 +137,4 @@ class Acquisition:
             self._charges.refund()
         elif self._ticket is not None:
             with suppress(StoreError):
-                self._callers.ask(withdraw, self._runner, [claim.key for claim in self._claims], self._ticket)
+                self._runner.health.ask(withdraw, self._runner, [claim.key for claim in self._claims], self._ticket)

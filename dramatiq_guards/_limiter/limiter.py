@@ -77,7 +77,7 @@ class Limiter:
         if keys := keys_to_pause(binding.claims(self._arguments, reads_costs=False)):
             runtime = binding.gate.runtime
             try:
-                runtime.callers.ask(runtime.store.pause, keys, milliseconds)
+                runtime.store.health.ask(runtime.store.pause, keys, milliseconds)
             except StoreError:
                 if runtime.on_store_error == "hold":
                     raise
@@ -125,7 +125,7 @@ class _Binding:
     def _try(self, request: Request) -> bool:
         """A caller's process may have no background thread, so a correction has one chance."""
         try:
-            self.gate.runtime.callers.ask(request)
+            self.gate.runtime.store.health.ask(request)
         except StoreError:
             return False
         return True

@@ -1,4 +1,4 @@
--- Writes something for the connection to wait on (see replicas.py). A replica that has this write has all earlier
+-- Writes something for the connection to wait on (see failover.py). A replica that has this write has all earlier
 -- ones too, including the broker's.
 local reply = require('reply')
 local request = require('request')

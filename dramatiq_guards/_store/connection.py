@@ -12,10 +12,8 @@ from typing import Any
 import redis
 from redis.exceptions import MovedError, NoScriptError, RedisClusterException
 
-from .clients import Client
-from .primaries import TIMEOUT_SECONDS, SentinelPrimary, Server, primary_of, server_of
-from .replicas import Replicas
-from .requirements import inspect
+from .clients import Client, inspect
+from .failover import TIMEOUT_SECONDS, Replicas, SentinelPrimary, Server, primary_of, server_of
 from .scripts import Script
 
 REDIS_ERRORS = (redis.RedisError, RedisClusterException, OSError)

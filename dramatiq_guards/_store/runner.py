@@ -9,10 +9,9 @@ import msgspec
 import redis
 
 from .._config.errors import ScriptError, StoreError
-from .clients import Client
+from .clients import Client, missing_right
 from .connection import REDIS_ERRORS, Connections
 from .health import Health
-from .requirements import missing_right
 from .scripts import Script, script
 
 T = TypeVar("T")
@@ -38,7 +37,7 @@ class Runner:
     def __init__(self, client: Client, prefix: str, lease: int, warm_up: int) -> None:
         self.prefix, self._lease, self._warm_up = f"{{{prefix}}}:", lease, warm_up
         self.connections = Connections(client, self.prefix, lease / 3000)
-        self.health = Health(lease / 3000)
+        self.health = Health(lease / 3000, probe=lambda: self.run("confirm_writes", {}, object))
         self.take_new_name()
 
     def take_new_name(self) -> None:

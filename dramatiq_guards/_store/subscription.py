@@ -1,19 +1,22 @@
 """The news that scripts publish. Being subscribed is also how the store knows that a worker is connected."""
 
-import contextlib
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import redis
 
 from .._config.errors import StoreError
+from .background import Background
+from .clients import missing_right
 from .connection import REDIS_ERRORS
-from .primaries import server_of
-from .requirements import missing_right
+from .failover import server_of
 from .runner import FORMAT, Runner
 
 #: How long a refusal stands before the store is asked again.
 _REFUSED_SECONDS = 5
+_LISTEN_SECONDS = 0.2
 
 
 class Subscription:
@@ -69,11 +72,50 @@ class Subscription:
     def interrupt(self) -> None:
         """Called by another thread, to end a ``read`` early."""
         if connection := self._connection:
-            with contextlib.suppress(*REDIS_ERRORS):
+            with suppress(*REDIS_ERRORS):
                 connection.send_command("PING", check_health=False)
 
     def close(self) -> None:
         connection, self._connection = self._connection, None
         if connection:
-            with contextlib.suppress(*REDIS_ERRORS):
+            with suppress(*REDIS_ERRORS):
                 connection.disconnect()
+
+
+class Listener(Background):
+    """The thread that hears the news: a timer that has come forward, or a safety copy that is spent."""
+
+    def __init__(self, subscription: Subscription, on_news: Callable[[str, str], None]) -> None:
+        super().__init__("listener")
+        self._subscription, self._on_news = subscription, on_news
+        self._unheard_beats = 0
+
+    def start(self) -> None:
+        # The first actor may stall the process, which then keeps its locks only if it has subscribed.
+        with suppress(StoreError):
+            self._listen()
+        super().start()
+
+    def wake(self) -> None:
+        super().wake()
+        self._subscription.interrupt()
+
+    def check(self, is_subscribed: bool) -> None:
+        """A connection can die unnoticed, or lead to a former primary. The store says whether it has this one."""
+        self._unheard_beats = 0 if is_subscribed else self._unheard_beats + 1
+
+    def step(self) -> float:
+        if self.stopping or self._unheard_beats > 1:
+            self._unheard_beats = 0
+            self._subscription.close()
+            return 0
+        try:
+            self._listen()
+        except StoreError:
+            # The heartbeat reports an outage, and brings the timers in the meantime.
+            time.sleep(_LISTEN_SECONDS)
+        return 0
+
+    def _listen(self) -> None:
+        if news := self._subscription.read(_LISTEN_SECONDS):
+            self._on_news(*news)

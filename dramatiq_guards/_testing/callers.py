@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from dramatiq.middleware import SkipMessage
 
-from .._config.events import Reporter
 from .._config.values import Duration
 from .._worker.callers import Callers
 from .._worker.delivery import Delivery, current
@@ -25,8 +24,7 @@ class Sleeper(NamedTuple):
 class TravellingCallers(Callers):
     """The test's own thread travels in place of sleeping. Any other sleeps until the clock has been moved."""
 
-    def __init__(self, reporter: Reporter, travel: Callable[[Duration], None]) -> None:
-        super().__init__(reporter)
+    def __init__(self, travel: Callable[[Duration], None]) -> None:
         self._travel, self._test_thread = travel, threading.current_thread()
         self._sleepers: list[Sleeper] = []
         self.sleeps, self.is_stopped = 0, False

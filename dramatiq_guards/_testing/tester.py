@@ -70,7 +70,7 @@ class GuardTester:
         self._gate.forget_runtime()
         runtime = self._gate.runtime
         runtime.reporter.listeners.append(self.events.append)
-        runtime.callers = self._callers = TravellingCallers(runtime.reporter, self.travel)
+        runtime.callers = self._callers = TravellingCallers(self.travel)
         self.worker = Worker(self.broker, worker_threads=self._threads, worker_timeout=5)
         self.worker.start()
         self._progress = Progress(self.worker, runtime, self.control, enqueued, self._callers)

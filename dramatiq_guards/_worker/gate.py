@@ -113,7 +113,7 @@ class Gate(Middleware):
         actor = broker.actors.get(message.actor_name)
         if actor and (trackers := self.plan_for(actor).trackers) and not _is_passed_on(message, delivery):
             token = delivery.job.token if delivery and delivery.job else None
-            sending = Sending(self.runtime.store, self.runtime.senders, int(delay or 0), is_composing(), token)
+            sending = Sending(self.runtime.store, int(delay or 0), is_composing(), token)
             for demand in trackers.values():
                 demand.before_send(message, sending)
 

@@ -15,16 +15,14 @@ from .._dramatiq.consumers import Hooks, wrap_consumers
 from .._dramatiq.neighbours import has_prometheus
 from .._dramatiq.worker import replace_work_queue
 from .._guards.rate.charges import Corrections
-from .._guards.senders import Senders
 from .._lines.operator import Operator
 from .._lines.placement import Placement
 from .._lines.replies import Beat
 from .._store.background import Background
-from .._store.subscription import Subscription
+from .._store.subscription import Listener, Subscription
 from .callers import Callers
 from .heartbeat import Heartbeat
 from .line import Line
-from .listener import Listener
 from .metrics import Metrics
 from .notices import log_override
 from .plan import Plan
@@ -41,8 +39,7 @@ class Runtime:
         self.waits_in_broker = placement.waiting == "broker"
         self.on_store_error: str = settings["on_store_error"]
         self.reporter = Reporter(settings.listeners)
-        self.callers = Callers(self.reporter)
-        self.senders = Senders(self.operator, self.reporter)
+        self.callers = Callers()
         self.work_queues: dict[Worker, WorkQueue] = {}
         self.heartbeat = Heartbeat(store, self.served_addresses, self._hear_beat)
         self.corrections = Corrections(store, self.heartbeat.insist, self.heartbeat.soon)
@@ -54,6 +51,7 @@ class Runtime:
         self._epoch: int | None = None
         self._reported: set[str] = set()
         store.runner.connections.on_problem = self._report_problem
+        store.health.on_outage = self._report_outage
 
     def _threads(self) -> list[Background]:
         return [each for each in (self.review, self._copies, self._metrics, self.heartbeat, self._listener) if each]
@@ -66,7 +64,7 @@ class Runtime:
             return
         self.store.runner.take_new_name()
         self.store.link_scripts()
-        self.store.health.on_outage = self._report_outage
+        self.store.health.is_watched = True
         confirm_deliveries(self._broker)
         self._unwrap_consumers = wrap_consumers(
             self._broker, self._copies, Hooks(self.heartbeat.beat_soon), has_copies=self.waits_in_broker
@@ -163,5 +161,6 @@ class Runtime:
             logger.info("The guards' store is back.")
             return
         effect = "are held" if self.on_store_error == "hold" else "run unguarded"
-        logger.error("The guards' store is unavailable. Guarded messages %s until it is back. %s", effect, error)
+        effect = f"Guarded messages {effect}" if self.work_queues else "Limiters and unique sends cannot use it"
+        logger.error("The guards' store is unavailable. %s until it is back. %s", effect, error)
         self.reporter.report(GuardEvent("store_error", exception=error))

@@ -93,7 +93,7 @@ class UniqueDemand(Demand):
         if key is None:
             return None
         request = NewSend(key, max(sending.delay, 0), self._debounce or 0, self._until_end, sending.token)
-        reply = sending.senders.ask(partial(Sends(sending.store.runner).number_send, request))
+        reply = sending.store.health.ask_unless_down(Sends(sending.store.runner).number_send, request)
         return Stamp(key, reply.send, reply.during_run) if reply else Stamp(key)
 
     def turn_away(self, message: MessageProxy) -> tuple[str, EventKind] | None:
