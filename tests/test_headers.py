@@ -6,7 +6,7 @@ import time
 import httpx
 import pytest
 
-from dramatiq_guards import RetryAfter
+from dramatiq_guards import ConfigurationError, RetryAfter
 
 NOW = "Fri, 01 Jan 2027 12:00:00 GMT"
 NOW_SECONDS = 1_798_804_800
@@ -31,6 +31,21 @@ def anthropic(requests, input_tokens):
         "anthropic-ratelimit-output-tokens-reset": "2027-01-01T12:00:40Z",
     }
 
+
+def bigcommerce(left):
+    return {
+        "X-Rate-Limit-Requests-Left": left,
+        "X-Rate-Limit-Requests-Quota": "150",
+        "X-Rate-Limit-Time-Reset-Ms": "15000",
+        "X-Rate-Limit-Time-Window-Ms": "30000",
+    }
+
+
+def posts(left):
+    return {"x-app-limit-24hour-remaining": left, "x-app-limit-24hour-reset": NOW_SECONDS + 40_000}
+
+
+MONTH_AND_MINUTE = {"x-rate-limit-reset": "2027-01-06T00:00:00Z", "x-rate-limit-remaining-minute": "0"}
 
 CASES = [
     ({"Retry-After": "30"}, 30),
@@ -77,6 +92,31 @@ CASES = [
     (anthropic(requests=0, input_tokens=0) | {"retry-after": "4"}, 4),
     *[({"Retry-After": text}, 60) for text in ("", "soon", "-5", "nan", "inf", "1e30", "Thu, 01 Jan 1970 00:00 GMT")],
     ({}, 60),
+    # BigCommerce
+    ({"X-Rate-Limit-Time-Reset-Ms": "15000"}, 15),
+    (bigcommerce(left=0), 15),
+    (bigcommerce(left=35), 60),
+    # Brave Search, where a limit of 0 means none.
+    ({"X-RateLimit-Limit": "50, 0", "X-RateLimit-Remaining": "0, 0", "X-RateLimit-Reset": "1, 432000"}, 1),
+    ({"X-RateLimit-Limit": "1, 15000", "X-RateLimit-Remaining": "1, 0", "X-RateLimit-Reset": "1, 1419704"}, 1419704),
+    (MONTH_AND_MINUTE | {"x-rate-limit-retry-after-seconds": "12"}, 12),
+    (MONTH_AND_MINUTE, 60),
+    ({"X-RateLimit-Retry-After": "9"}, 9),
+    # X and Brevo
+    ({"x-app-limit-24hour-reset": NOW_SECONDS + 40_000}, 40_000),
+    (posts(left=0) | {"x-rate-limit-remaining": "7", "x-rate-limit-reset": NOW_SECONDS + 900}, 40_000),
+    (posts(left=3) | {"x-rate-limit-remaining": "0", "x-rate-limit-reset": NOW_SECONDS + 900}, 900),
+    ({"x-sib-ratelimit-reset": "233", "x-sib-ratelimit-remaining": "0"}, 233),
+    ({"X_RATELIMIT_RESET": "8"}, 8),
+    ({"Retry-After": 16 * 86_400}, 16 * 86_400),
+    ({"Retry-After": 32 * 86_400}, 60),
+    # What is not understood gives no long pause.
+    ({"X-RateLimit-Reset-Micros": "15000"}, 60),
+    ({"Retry-After-Micros": "15000"}, 60),
+    ({"X-RateLimit-Reset": "400000"}, 60),
+    ({"X-RateLimit-Reset": "40000", "X-RateLimit-Remaining": "lots"}, 60),
+    ({"X-Password-Reset": "40000", "X-Retry-Count": "40000"}, 60),
+    ({"x-ratelimit-remaining-tokens-day": "900000", "x-ratelimit-reset-tokens-day": "40000"}, 60),
 ]
 
 
@@ -107,4 +147,18 @@ def test_no_header_however_garbled_raises():
         cut = chance.randint(0, len(text))
         junk = chance.choice(["", "9" * 400, "9999", "-", ",", ".", '"', "\u0663", "\u00b2", "\0", "+99:99", " "])
         headers[name] = text[:cut] + junk + text[cut + chance.randint(0, 3) :]
-        assert 0 <= RetryAfter.from_headers(headers).delay <= 7 * 86_400_000
+        assert 0 <= RetryAfter.from_headers(headers).delay <= 31 * 86_400_000
+
+
+def test_a_header_of_over_1000_characters_is_not_read():
+    assert RetryAfter.from_headers({"RateLimit": f'"{"a" * 990}";r=0;t=7'}).delay == 7000
+    assert RetryAfter.from_headers({"RateLimit": f'"{"a" * 991}";r=0;t=7'}).delay == 60_000
+    began = time.process_time()
+    assert RetryAfter.from_headers({"RateLimit": '\\"' * 30_000, "X-RateLimit-Reset": "5"}).delay == 5000
+    assert time.process_time() - began < 1
+
+
+@pytest.mark.parametrize("headers", [429, "Retry-After: 5", object()])
+def test_what_is_not_headers_is_refused(headers):
+    with pytest.raises(ConfigurationError, match="use a response, or its headers"):
+        RetryAfter.from_headers(headers)
