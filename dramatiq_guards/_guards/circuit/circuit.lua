@@ -12,11 +12,6 @@ local now = request.now
 -- The ids of its counters.
 local circuit = {EXCEPTIONS = 'exceptions', RUNS = 'runs'}
 
--- Keeps the state small. So many different messages leave no doubt, whatever the threshold.
-local MOST_CULPRITS = 500
--- Each run of a restart has a lease in the state, so a restart ends at this size.
-local MOST_AT_ONCE = 128
-
 -- Nothing, unless the circuit is restarting.
 function circuit.restart_limit(state)
   return state.at_once and (state.remembered or 0) > now and state.at_once or nil
@@ -45,95 +40,10 @@ function circuit.undo(claim, token)
   holders.remove(claim.key, token)
 end
 
-local function add_one(claim, id)
-  require('rate').charge(claim.key, {id = id, count = claim.threshold, period = claim.decay, margin = 0}, 1)
-end
-
 -- How many the counter holds of the last decay.
 function circuit.counted(key, id)
   local counter = require('rate').counter_of(key, {id = id})
   return counter and require('window').used(key, {id = id, period = counter.period, margin = 0}, counter)
-end
-
-local function clear_counters(key, state)
-  for id in pairs(state.counters or {}) do redis.call('DEL', states.log_of(key, id)) end
-  state.counters = nil
-end
-
-local function close(claim, result)
-  local state = states.shorten(claim.key)
-  redis.call('ZREM', request.shared_prefix .. 'open', claim.key)
-  state.open_until, state.open_for, state.culprits, state.doubtful = nil, nil, nil, nil
-  state.at_once, state.remembered = 2, now + claim.decay
-  result.closed = claim.key
-end
-
--- Each success makes room for one more, so the number doubles with each round of runs.
-local function widen_restart(claim, has_line)
-  local state = states.shorten(claim.key)
-  if has_line and state.at_once < MOST_AT_ONCE then
-    state.at_once, state.remembered = state.at_once + 1, now + claim.decay
-  else
-    state.at_once, state.remembered, state.holders = nil, nil, nil
-  end
-end
-
-local function count_success(claim, result, has_line, was_leased)
-  local state = states.of(claim.key)
-  if state.open_until then return close(claim, result) end
-  if was_leased and circuit.restart_limit(state) then widen_restart(claim, has_line) end
-  if claim.share then
-    add_one(claim, circuit.RUNS)
-  elseif state.counters then
-    clear_counters(claim.key, states.shorten(claim.key))
-    state.culprits = nil
-  end
-end
-
--- Returns whether as many different messages as the threshold are behind the count.
-local function blame(claim, state, message_id)
-  local culprits, enough = state.culprits or {}, math.min(claim.threshold, MOST_CULPRITS)
-  culprits[string.sub(redis.sha1hex(message_id), 1, 8)] = now
-  local count, oldest = 0, nil
-  for culprit, failed_at in pairs(culprits) do
-    if state.open_until or failed_at + claim.decay > now then
-      count, oldest = count + 1, oldest and culprits[oldest] <= failed_at and oldest or culprit
-    else
-      culprits[culprit] = nil
-    end
-  end
-  if count > enough then culprits[oldest] = nil end
-  state.culprits = culprits
-  return count >= enough
-end
-
-local function has_failed_enough(claim)
-  local exceptions = circuit.counted(claim.key, circuit.EXCEPTIONS)
-  if exceptions < claim.threshold then return false end
-  return not claim.share or exceptions / circuit.counted(claim.key, circuit.RUNS) >= claim.share - 1e-9
-end
-
-local function time_to_next_probe(claim, state)
-  if not claim.probe_after then return claim.decay end
-  if not (state.open_until and state.open_for) then return math.min(claim.probe_after, claim.decay) end
-  -- A probe that went early says nothing of how long the outage is.
-  return math.min(state.open_for * (state.open_until <= now and 2 or 1), claim.decay)
-end
-
-local function count_failure(claim, message_id, result)
-  local state = states.edit(claim.key)
-  add_one(claim, circuit.EXCEPTIONS)
-  if claim.share then add_one(claim, circuit.RUNS) end
-  local is_certain = blame(claim, state, message_id)
-  if not (state.open_until or has_failed_enough(claim)) then return end
-  clear_counters(claim.key, state)
-  -- The runs of a restart must not be taken for probes.
-  if not state.open_until then state.at_once, state.holders = nil, nil end
-  state.open_for = time_to_next_probe(claim, state)
-  state.open_until, state.doubtful = now + state.open_for, not is_certain or nil
-  -- With nobody waiting to probe it, an open circuit is forgotten like any idle state.
-  state.remembered = state.open_until + math.max(claim.decay, request.lease)
-  result.opened, result.open_for = claim.key, state.open_for
 end
 
 function circuit.finish(claim, ending, result, has_line)
@@ -141,9 +51,9 @@ function circuit.finish(claim, ending, result, has_line)
   -- Only a probe speaks for an open circuit: other messages started before it opened.
   if states.of(claim.key).open_until and not ending.probe then return end
   if ending.ended_as == 'success' then
-    count_success(claim, result, has_line, was_leased)
+    require('circuit_counts').success(claim, result, has_line, was_leased)
   elseif ending.ended_as == 'failure' then
-    count_failure(claim, ending.message_id, result)
+    require('circuit_counts').failure(claim, ending.message_id, result)
   end
 end
 
