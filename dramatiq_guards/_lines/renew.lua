@@ -26,11 +26,8 @@ end
 local lost = {}
 for _, execution in ipairs(input.executions) do
   for _, claim in ipairs(execution.claims) do
-    local holder = holders.find(claim.key, execution.token)
-    if holder then
-      states.edit(claim.key)
-      holder.ends = math.min(now + request.lease, holder.cap or request.NEVER)
-    elseif claim.kind == 'lock' and not (input.after_outage and retake(claim, execution)) then
+    local is_lost = not holders.renew(claim.key, execution.token) and claim.kind == 'lock'
+    if is_lost and not (input.after_outage and retake(claim, execution)) then
       lost[#lost + 1] = {execution.token, claim.key}
     end
   end

@@ -8,13 +8,16 @@ local function shift(record, fields, step)
   for _, field in ipairs(fields) do
     if record[field] and record[field] < NEVER then record[field] = record[field] - step end
   end
+  return record
 end
 
 -- Dates the state as if it had been saved just now.
 function clock_steps.follow(state)
   local step = state.saved - now
   shift(state, {'paused', 'remembered', 'open_until'}, step)
-  for _, holder in pairs(state.holders or {}) do shift(holder, {'since', 'ends', 'cap', 'longest'}, step) end
+  local function shift_lease(lease) return shift(lease, {'since', 'ends', 'cap', 'longest'}, step) end
+  for _, lease in pairs(state.holders or {}) do shift_lease(lease) end
+  if state.overflow then require('overflow').redate(state, shift_lease) end
   for _, counter in pairs(state.counters or {}) do
     shift(counter, {'time', 'ends'}, step)
     counter.amount, counter.logged = counter.amount + (counter.logged or 0), nil

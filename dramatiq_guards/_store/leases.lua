@@ -4,6 +4,7 @@
 --   cap      the latest that it may end, if there is such a time
 --   worker   the process that renews it
 --   longest  when its message's time limit ends. A stalled worker keeps it until then
+-- A holder's lease also has its `message` id and its `actor`, for operators.
 local request = require('request')
 
 local now = request.now

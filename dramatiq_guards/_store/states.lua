@@ -2,6 +2,7 @@
 --   paused      until when nothing may start
 --   counters    by rule, the quota used or the exceptions counted (see rate.lua)
 --   holders     by token, the lease of each holder of a lock, or of a circuit's probe
+--   overflow    is there if it has more holders than those (see overflow.lua)
 --   opening     since when and why a circuit is open (see openings.lua)
 --   remembered  the state is kept at least until then
 --   saved       when it was last written
@@ -14,7 +15,7 @@ local request = require('request')
 local now, NEVER, shared_prefix = request.now, request.NEVER, request.shared_prefix
 local IDLE = request.prefix .. 'idle'
 local states = {}
-local loaded, edited = {}, {}
+local loaded, edited, overflowed = {}, {}, {}
 
 function states.log_of(key, rule_id)
   return shared_prefix .. 'log:' .. rule_id .. ':' .. key
@@ -30,6 +31,7 @@ local function parse(stored)
   if state.holders then
     for _, holder in pairs(state.holders) do sum = sum + holder.ends + holder.since end
   end
+  if state.overflow then sum = sum + state.overflow.first_end + state.overflow.shown + #state.overflow.key end
   return type(state) == 'table' and sum and state
 end
 
@@ -41,6 +43,10 @@ function states.of(key)
     local parsed, result = pcall(parse, stored)
     -- Nothing may start on a key whose quota or holders are unknown.
     state = parsed and result or {damaged = true, paused = NEVER}
+    if state.overflow then
+      overflowed[key] = true
+      require('overflow').hide_pause(state)
+    end
     if state.saved and state.saved > now + 1000 then
       local clock_steps = require('clock_steps')
       clock_steps.follow(state)
@@ -76,6 +82,10 @@ local function prune(key, state)
       local lease_end = require('leases').end_of(holder)
       if lease_end > now then ends = math.max(ends, lease_end) else state.holders[token] = nil end
     end
+  end
+  if state.overflow or overflowed[key] then
+    require('overflow').prune(key, state)
+    if state.overflow then ends = math.max(ends, now + request.lease) end
   end
   if state.open_until then
     -- Messages that wait for an open circuit must not all rush in because it was forgotten.

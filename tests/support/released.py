@@ -7,6 +7,8 @@ from pathlib import Path
 
 #: The commit that was released as 0.1.0, which stores format 1.
 FORMAT_1 = "3b6c41b"
+#: The commit that was released as 0.2.0, which stores format 2.
+FORMAT_2 = "3b15812"
 
 
 def unpack(commit, folder):

@@ -6,9 +6,13 @@ local states = require('states')
 local now = request.now
 local holders = {}
 
--- How many holders there are, and when the first lease ends.
+-- Every start reads and writes the whole state, so the holders after these go to overflow.lua.
+local MOST_IN_STATE = 10
+
+-- How many holders there are, and a time at or before which the first lease ends.
 function holders.count(state)
   local count, first_end = 0, request.NEVER
+  if state.overflow then count, first_end = require('overflow').count(state.overflow) end
   if state.holders then
     for _, holder in pairs(state.holders) do
       local ends = leases.end_of(holder)
@@ -18,25 +22,49 @@ function holders.count(state)
   return count, first_end
 end
 
+-- Returns the lease, or nothing if it has ended.
 function holders.find(key, token)
-  local all = states.of(key).holders
-  local holder = all and all[token]
-  return holder and leases.end_of(holder) > now and holder or nil
+  local state = states.of(key)
+  local lease = state.holders and state.holders[token] or state.overflow and require('overflow').get(key, token)
+  return lease and leases.end_of(lease) > now and lease or nil
 end
 
 function holders.add(key, starter, expire_after, grant)
-  local state = states.edit(key)
+  local state, count = states.edit(key), 0
+  local lease = leases.new(starter.since or now, starter.time_limit, expire_after)
+  lease.message, lease.actor = starter.message, starter.actor
   state.holders = state.holders or {}
-  state.holders[starter.token] = leases.new(starter.since or now, starter.time_limit, expire_after)
+  for _ in pairs(state.holders) do count = count + 1 end
+  if count < MOST_IN_STATE or state.holders[starter.token] then
+    state.holders[starter.token] = lease
+  else
+    require('overflow').put(key, state, starter.token, lease)
+  end
   grant.leased = grant.leased or {}
   grant.leased[#grant.leased + 1] = key
 end
 
 -- Returns the lease, or nothing if it had ended.
+function holders.renew(key, token)
+  local lease = holders.find(key, token)
+  if not lease then return nil end
+  local state = states.edit(key)
+  lease.ends = math.min(now + request.lease, lease.cap or request.NEVER)
+  if not (state.holders and state.holders[token]) then require('overflow').put(key, state, token, lease) end
+  return lease
+end
+
+-- Returns the lease, or nothing if it had ended.
 function holders.remove(key, token)
-  local holder = holders.find(key, token)
-  if holder then states.edit(key).holders[token] = nil end
-  return holder
+  local lease = holders.find(key, token)
+  if not lease then return nil end
+  local state = states.edit(key)
+  if state.holders and state.holders[token] then
+    state.holders[token] = nil
+  else
+    require('overflow').remove(key, state, token)
+  end
+  return lease
 end
 
 return holders
