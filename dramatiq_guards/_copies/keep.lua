@@ -19,18 +19,19 @@ local HEAD_START = 2000
 
 for _, origin in ipairs(input.discarded) do copies.note_discarded(origin) end
 
-local epoch = tonumber(redis.call('GET', prefix .. 'epoch')) or request.now
+local epoch = tonumber(redis.call('GET', request.line_prefix .. 'epoch')) or request.now
 local is_settled = math.abs(request.now - epoch) >= HEAD_START
 
 local function fate_of(copy)
   local waiter = waiters.find(copy)
-  if waiter and waiter.state ~= 'taken' and string.sub(waiter.address, 1, #input.broker) ~= input.broker then
+  local address = waiter and waiter.state ~= 'taken' and records.needs_of(waiter).address
+  if address and string.sub(address, 1, #input.broker) ~= input.broker then
     -- The broker has a new name, under which no worker would look for this waiter.
     waiters.remove(waiter)
     return 'send'
   end
   if waiter then
-    records.waiters.put(waiter).keeper = request.worker
+    records.edit(waiter).keeper = request.worker
     return 'keep'
   end
   if redis.call('ZSCORE', copies.SPENT, copy.origin) then return 'discard' end

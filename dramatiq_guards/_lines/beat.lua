@@ -1,10 +1,10 @@
 -- A worker's heartbeat. It says which addresses the worker serves, and tidies up.
 -- Input:  addresses, and renewed_since: a time after which the worker has renewed all its leases
--- Reply:  now; due_in: by address, for all that have waiters; epoch; is_subscribed; more_to_sweep; has_format_1;
---         notices
-local ages = require('ages')
+-- Reply:  now; due_in: by address, for all that have waiters; epoch; is_subscribed; has_more: whether it left
+--         some tidying undone; has_old_waiters; notices
 local leases = require('leases')
 local notices = require('notices')
+local pools = require('pools')
 local records = require('records')
 local reply = require('reply')
 local request = require('request')
@@ -12,7 +12,7 @@ local states = require('states')
 local timers = require('timers')
 
 local now, prefix, shared_prefix = request.now, request.prefix, request.shared_prefix
-local SWEPT_AT_ONCE = 100
+local AT_ONCE = 100
 
 -- A full Redis lets a script write only if it begins by deleting.
 redis.call('ZREMRANGEBYSCORE', shared_prefix .. 'open', '-inf', now)
@@ -24,29 +24,25 @@ local heard_for = math.ceil(math.min(request.input.renewed_since - now, 0) + req
 if heard_for > 0 then redis.call('SET', prefix .. 'beat:' .. request.worker, 1, 'PX', heard_for) end
 
 -- When the store's data began. A new epoch tells workers that it was lost.
-local epoch = tonumber(redis.call('GET', prefix .. 'epoch')) or now
-redis.call('SET', prefix .. 'epoch', epoch, 'PX', math.max(request.lease, 3000))
+local epoch = tonumber(redis.call('GET', request.line_prefix .. 'epoch')) or now
+redis.call('SET', request.line_prefix .. 'epoch', epoch, 'PX', math.max(request.lease, 3000))
 
-local has_format_1 = redis.call('EXISTS', shared_prefix .. 'waiters') == 1
-if not has_format_1 and redis.call('EXISTS', prefix .. 'waiters') == 0 then
-  -- These are empty already, unless someone has deleted the waiters.
-  redis.call('UNLINK', records.BY_KEY, records.BY_ACTOR, records.BY_ADDRESS, prefix .. 'lanes', records.TAKEN)
-  redis.call('UNLINK', records.RANKING)
+local addresses, has_more = redis.call('HKEYS', records.BY_ADDRESS), false
+for _, address in ipairs(addresses) do
+  local gone_at = pools.gone_at(address)
+  local followers = gone_at <= now and redis.call('SPOP', pools.followers_of(address), AT_ONCE) or {}
+  for _, follower in ipairs(followers) do
+    local its_address, name = string.match(follower, '^(.*)\t(.*)$')
+    timers.advance(its_address, timers.WAITER .. name, now)
+  end
+  has_more = has_more or #followers == AT_ONCE
 end
+timers.save()
 
 local due_in = {}
-for _, address in ipairs(redis.call('HKEYS', prefix .. 'routes')) do
-  local _, at = timers.first(address)
-  if at or records.counted(records.BY_ADDRESS, address) > 0 then
-    due_in[address] = (at or request.NEVER) - now
-  else
-    redis.call('HDEL', prefix .. 'routes', address)
-    redis.call('HDEL', prefix .. 'served', address)
-    redis.call('UNLINK', ages.name_of(address))
-  end
-end
+for _, address in ipairs(addresses) do due_in[address] = timers.first(address) - now end
 for _, address in ipairs(request.input.addresses) do
-  if due_in[address] then redis.call('HSET', prefix .. 'served', address, now) end
+  if due_in[address] then redis.call('HSET', pools.SERVED, address, now) end
 end
 
 return reply.with({
@@ -54,7 +50,7 @@ return reply.with({
   due_in = next(due_in) and due_in,
   epoch = epoch,
   is_subscribed = leases.is_connected(request.worker),
-  more_to_sweep = states.sweep(SWEPT_AT_ONCE),
-  has_format_1 = has_format_1,
+  has_more = states.sweep(AT_ONCE) or has_more,
+  has_old_waiters = redis.call('EXISTS', shared_prefix .. 'waiters', prefix .. 'waiters') > 0,
   notices = reply.list(notices.take()),
 })

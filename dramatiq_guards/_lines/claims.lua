@@ -3,7 +3,7 @@
 --   take(claim, starter, grant)              takes it, and adds to the grant what the worker must know
 --   undo(claim, token, grant)                gives it back, for a message that did not run after all
 --   finish(claim, ending, result, has_line)  ends an execution, if the kind holds anything while it runs
---   terms(claim)                             its limits as text, which differs when they do
+--   room_at(claim, ahead)                    for a quota or a lock, when it has room beside what is kept for others
 --   spacing(claim)                           the time that one waiter stands for, for estimates
 --
 -- A `starter` has the execution's `token`, and the message's `time_limit`, `tenant` and `warm_up`.
@@ -16,13 +16,8 @@ local claims = {}
 function claims.kind_of(claim)
   if claim.kind == 'rate' then return require('rate') end
   if claim.kind == 'lock' then return require('lock') end
-  return require('circuit')
-end
-
--- A lock for several holders is waited for like a quota, so that a waiter that cannot start wastes no room in it.
--- If its policy turns messages away, though, it must count the ones that wait.
-function claims.keeps_order(claim)
-  return claim.kind == 'lock' and (claim.limit <= 1 or not claim.waits)
+  if claim.kind == 'circuit' then return require('circuit') end
+  return require('threads')
 end
 
 -- When to try a key that has room at `at`. A pause makes that later, and the end of an override may make it sooner.
@@ -39,8 +34,14 @@ function claims.ready_at(claim)
   return claims.steered(claim.key, claims.kind_of(claim).ready_at(claim, states.of(claim.key)))
 end
 
-function claims.terms(claim)
-  return claims.kind_of(claim).terms(claim)
+function claims.room_at(claim, ahead)
+  return claims.steered(claim.key, claims.kind_of(claim).room_at(claim, ahead))
+end
+
+-- Until when an operator has paused the key. Only an operator gives a pause no end.
+function claims.halted_until(key)
+  local state = states.of(key)
+  return math.max(state.halted or 0, state.paused == request.NEVER and state.paused or 0, overrides.on(key).paused or 0)
 end
 
 function claims.take(all, starter)

@@ -1,79 +1,83 @@
--- Handing a waiter to a thread. The store keeps it, under a lease, until the thread acknowledges it.
+-- Starting a message, and handing a waiter to a thread. The store keeps a waiter, under a lease, until the thread
+-- acknowledges it.
 local claims = require('claims')
-local lanes = require('lanes')
+local groups = require('groups')
 local leases = require('leases')
 local lines = require('lines')
-local places = require('places')
 local ranks = require('ranks')
 local records = require('records')
 local request = require('request')
 local timers = require('timers')
+local turns = require('turns')
 local waiters = require('waiters')
 
 local grants = {}
 
--- Notes what the execution has taken, so that it can be undone. That is rare, so it is kept as text, which
--- later scripts need not decode.
-function grants.save(waiter, taken_claims, grant)
-  waiter.granted = taken_claims[1] and cjson.encode({claims = taken_claims, receipts = grant.receipts})
-  records.waiters.put(waiter)
-end
-
-local function use_turns(waiter, lane)
-  local taken_claims = {}
-  for index, claim in ipairs(lanes.claims_for(lane, waiter)) do
-    places.use_turn(claim, lane)
-    taken_claims[index] = claim
+-- What a start costs its tenant. A free message still takes a place under a limit that counts starts.
+local function cost_of(claim)
+  local cost = 0
+  for _, rule in ipairs(claim.rules or {}) do
+    if rule.weighted then cost = math.max(cost, rule.cost) end
   end
-  for _, claim in ipairs(waiter.locks or {}) do taken_claims[#taken_claims + 1] = claim end
-  if waiter.locks then require('lock_ranks').use_turn(waiter, lane) end
-  if lane.moves > 0 then records.lanes.put(lane).moves, lane.kept_until = 0, nil end
-  return taken_claims
+  return cost > 0 and cost or 1
 end
 
--- With `in_turn`, the waiter has reached the front of its lines and takes its claims. Otherwise it only
--- leaves them, and the thread asks for its claims like a newcomer.
--- Also returns the next waiter of its lane, if that could start too.
-function grants.hand_out(waiter, token, in_turn)
-  local lane = waiters.lane_of(waiter)
-  in_turn = in_turn and lane
-  local taken_claims, time_limit = in_turn and use_turns(waiter, lane) or {}, lane and lane.time_limit or 0
-  local grant = claims.take(taken_claims, {token = token, time_limit = time_limit, tenant = lane and lane.tenant})
-  -- This comes before the lane's claims get the next waiter's costs.
-  grants.save(waiter, taken_claims, grant)
-  local next_waiter = waiters.lift(waiter)
-  waiters.move(waiter, 'taken')
-  waiter.lease = leases.new(request.now, time_limit)
-  waiter.lease.token = token
-  redis.call('HSET', records.TAKEN, token, waiter.id)
-  timers.set(waiter.address, timers.WAITER .. waiter.id, waiter.lease.ends)
+-- Takes the claims, and charges the tenant's turn at each but those that it has `won` and paid for already.
+function grants.take(waiter, needs, token, won, warm_up)
+  for _, claim in ipairs(needs.claims) do
+    if not won[claim.key] and turns.charge(claim.key, ranks.band_at(claim.key, needs), needs, cost_of(claim)) then
+      groups.after_turn(claim.key, waiter, needs)
+    end
+  end
+  local starter = {token = token, time_limit = needs.time_limit, tenant = needs.tenant, warm_up = warm_up}
+  starter.message, starter.actor = waiter.id, needs.actor
+  local grant = claims.take(needs.claims, starter)
+  waiter.grant = {receipts = grant.receipts}
+  return grant
+end
 
+local function can_take_all(needs)
+  for _, claim in ipairs(needs.claims) do
+    if claim.kind == 'rate' and not claim.waits then return false end
+  end
+  return true
+end
+
+-- With `in_turn`, nothing holds the waiter back, and it takes its claims. Otherwise the thread asks for them like
+-- a newcomer, as it does if a policy of its own has yet to decide.
+function grants.hand_out(waiter, token, in_turn)
+  local had_place = waiter.state ~= 'asleep'
+  local needs = waiters.withdraw(waiter, records.needs_of(waiter).ordered)
+  local grant = in_turn and can_take_all(needs) and grants.take(waiter, needs, token, {})
+  waiter.state, waiter.lease = 'taken', leases.new(request.now, needs.time_limit)
+  waiter.lease.token = token
+  redis.call('HSET', waiters.TAKEN, token, waiter.name)
+  timers.advance(needs.address, timers.WAITER .. waiter.name, waiter.lease.ends)
+  had_place = had_place or needs.ordered
   return {
+    token = token,
     id = waiter.id,
     origin = waiter.origin,
-    address = waiter.address,
     copied = waiter.copied,
-    ticket = waiter.lane and waiter.ticket,
-    waited = waiter.lane and ranks.waited_since(waiter.ticket),
-    digest = in_turn and not lane.revised and waiter.digest or nil,
-    grant = grant,
-  }, next_waiter
+    free = waiter.free,
+    lapses = waiter.lapses,
+    ticket = had_place and waiter.ticket or nil,
+    waited = had_place and ranks.waited_since(waiter.ticket) or nil,
+    needs = grant and waiter.needs or nil,
+    grant = grant or {now = request.now},
+  }
 end
 
--- Gives back what a taken waiter was granted, because its actor has not run. Returns those claims.
+-- Gives back what a taken waiter was granted, because its actor has not run. Returns those keys, as a set.
 function grants.undo(waiter)
-  local granted = waiter.granted and cjson.decode(waiter.granted) or {claims = {}}
-  for _, claim in ipairs(granted.claims) do
-    claims.kind_of(claim).undo(claim, waiter.lease.token, granted)
+  local keys = {}
+  for _, claim in ipairs(waiter.grant and records.needs_of(waiter).claims or {}) do
+    claims.kind_of(claim).undo(claim, waiter.lease.token, waiter.grant)
     lines.wake(claim.key)
+    keys[claim.key] = true
   end
-  grants.save(waiter, {}, {})
-  return granted.claims
-end
-
-function grants.put_back(waiter)
-  waiters.lift(waiter)
-  waiters.line_up(waiter)
+  records.edit(waiter).grant = nil
+  return keys
 end
 
 return grants

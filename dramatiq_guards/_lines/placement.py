@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dramatiq import Broker
+from dramatiq import Actor, Broker
 from dramatiq.brokers.redis import RedisBroker
 from dramatiq.brokers.stub import StubBroker
 
@@ -10,7 +10,7 @@ from .._config.errors import ConfigurationError
 from .._config.settings import Settings
 from .._dramatiq.brokers import rabbitmq_address
 from .._store.clients import address_of, check_client, client_for
-from .routes import Route
+from .claims import Route
 from .store import Store
 
 #: How much later than their start the first requests on an idle key may reach the service.
@@ -57,5 +57,5 @@ class Placement:
         # The store's own Redis is the same one under any host name.
         return f"Redis namespace {broker.namespace}" + ("" if self.shares_redis else f" at {address_of(own)}")
 
-    def route(self, queue_name: str, actor_name: str) -> Route:
-        return Route.of(self.broker_name, queue_name, actor_name)
+    def route(self, queue_name: str, actor: Actor[..., Any]) -> Route:
+        return Route(self.broker_name, queue_name, actor.actor_name, int(actor.priority))

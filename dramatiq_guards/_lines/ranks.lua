@@ -1,68 +1,39 @@
--- The order of a line. A rank is text of one length that sorts by band, then by turn, then by ticket.
---   band    the priority. On a circuit, messages that have failed come after all that have not
+-- What waiters are sorted by. Each part is text of one length, so that sorted sets can hold several in one member.
+--   band    the priority. At a circuit, messages that have failed come after all that have not
 --   turn    the tenant's tag (see turns.lua), and a mark that puts a newcomer ahead of others with that tag
 --   ticket  the age: hundredths of a millisecond from the start of 2025, and different for each waiter
 local request = require('request')
 
-local ranks = {TICKET_LENGTH = 15}
+local ranks = {BAND = 11, TURN = 17, TICKET = 15, TENANT = 9}
 local TICKET_EPOCH = 1735689600000
-local BAND_END, TURN_END = 11, 28
-local NEWCOMER, REGULAR = '0', '1'
+local TICKET = request.prefix .. 'ticket'
 local last_ticket
 
-function ranks.band(priority, claim)
-  return string.format('%d%010.0f', claim.failed and 1 or 0, priority + 2 ^ 31)
+function ranks.band(priority, has_failed)
+  return string.format('%d%010.0f', has_failed and 1 or 0, priority + 2 ^ 31)
 end
 
--- With the exponent first, tags of any size sort as text.
-function ranks.turn(tag, is_newcomers)
-  local text = string.format('%.12e', tag)
-  return string.sub(text, -2) .. string.sub(text, 1, 14) .. (is_newcomers and NEWCOMER or REGULAR)
+function ranks.band_at(key, needs)
+  return ranks.band(needs.priority, needs.failed and string.find(key, '^circuit:'))
 end
 
-ranks.FIRST_TAG = 1
--- A newcomer's turn with that tag, and a turn that sorts after all others.
-ranks.FIRST_TURN, ranks.NO_TURN = '001.0000000000000', '999.0000000000001'
--- The least part of a tag that shows in a turn.
-ranks.SMALLEST_STEP = 2e-12
-
-function ranks.tag_of(turn)
-  return tonumber(string.sub(turn, 3, 16) .. 'e' .. string.sub(turn, 1, 2))
+function ranks.tenant(name)
+  return name and string.sub(redis.sha1hex(name), 1, ranks.TENANT) or '---------'
 end
 
-function ranks.is_newcomers(turn)
-  return string.sub(turn, -1) == NEWCOMER
+-- A lock's order changes only by a `fair_key` that was given.
+function ranks.tenant_at(key, needs)
+  return ranks.tenant((needs.fair or not string.find(key, '^lock:')) and needs.tenant or nil)
 end
 
 -- A test's frozen clock may give negative tickets, which must sort as text too.
-function ranks.ticket_text(ticket)
-  return string.format('%015.0f', ticket + request.NEVER)
+function ranks.ticket(waiter)
+  return string.format('%015.0f', waiter.ticket + request.NEVER)
 end
 
--- The ticket that a text starts with.
-function ranks.ticket_from(text)
-  return tonumber(string.sub(text, 1, ranks.TICKET_LENGTH)) - request.NEVER
-end
-
-function ranks.of(band, turn, ticket)
-  return band .. turn .. ranks.ticket_text(ticket)
-end
-
-function ranks.band_in(rank)
-  return string.sub(rank, 1, BAND_END)
-end
-
-function ranks.turn_in(rank)
-  return string.sub(rank, BAND_END + 1, TURN_END)
-end
-
-function ranks.ticket_in(rank)
-  return ranks.ticket_from(string.sub(rank, TURN_END + 1))
-end
-
--- A seat is like a rank, with the tenant in place of the turn. So each tenant's seats are together, oldest first.
-function ranks.seat(band, tenant, ticket)
-  return ranks.of(band, string.sub(redis.sha1hex(tenant or ''), 1, TURN_END - BAND_END), ticket)
+-- By priority and age alone. It never changes while the waiter waits, and no two waiters have the same.
+function ranks.without_turn(waiter, needs)
+  return ranks.band(needs.ordered and 0 or needs.priority) .. ranks.ticket(waiter) .. waiter.name
 end
 
 function ranks.ticket_at(time)
@@ -76,11 +47,13 @@ function ranks.waited_since(ticket)
 end
 
 function ranks.new_ticket()
-  local name = request.prefix .. 'ticket'
-  last_ticket = last_ticket or tonumber(redis.call('GET', name)) or -request.NEVER
+  last_ticket = last_ticket or tonumber(redis.call('GET', TICKET)) or -request.NEVER
   last_ticket = math.max(last_ticket, ranks.ticket_at(request.now)) + 1
-  redis.call('SET', name, last_ticket, 'PX', request.lease_text)
   return last_ticket
+end
+
+function ranks.save()
+  if last_ticket then redis.call('SET', TICKET, last_ticket, 'PX', request.lease_text) end
 end
 
 return ranks

@@ -1,125 +1,137 @@
--- The records of waiters and lanes, and the totals that count them. None of them expires.
+-- The records of waiters, needs, lanes and groups, and the totals that count them. None of them expires.
 --
--- A waiter is one waiting message. Its id is the message's as a rule, and the key `body:<id>` has the encoded message.
---   origin    names the delivery that made it, so that a repeated one takes no second place
---   address   who can run it: its broker, queue and actor
---   state     behind, lane, asleep or taken (see docs/architecture.md)
---   at        the key that it waits for, while it is behind or asleep
---   ticket    its age
---   lane      the id of its lane. A waiter that was released for a fixed time has none
---   locks     the claims on locks in whose lines it stands, with its `rank` and `seat` in those lines
---   other_keys  the keys that it needs but does not stand in line for, so that operators can select it by them
---   costs     by key and rule, what it spends, where that is not 1
---   digest    stands for its claims, if the store will take all of them when it starts
---   deadline  when it stops waiting
---   copied    whether the broker has a safety copy, and `keeper`, the worker that keeps that copy
---   lease     while it is taken: its lease, with the `token` of its execution
---   granted   while it is taken: the `claims` and `receipts` of that execution, as JSON
---
--- A lane is the waiters of one address, priority and tenant that need the same claims, apart from `locks`.
--- The sorted set `lane:<id>` has those of them that wait for nothing else, oldest first.
---   address, priority, tenant, fair, weight, time_limit, claims   as in a request's `needs`
---   waiters   how many waiters name it
---   terms     stands for the limits in its claims, and `revised` is whether a review has changed them
---   at        the key that holds back its first waiter
---   places    by key, where it stands (see places.lua)
---   moves, kept_until   see lanes.lua
+-- A waiter is one waiting message. The hash `bodies` has the encoded message under the waiter's name.
+--   id, origin  the message's id, and what names the delivery that made the waiter
+--   ticket      its age
+--   needs       the name of its needs, which all waiters that need the same share (see claims.py)
+--   state       nothing while it is in its lane. Otherwise behind, alone, booked, asleep or taken
+--   at          with a state, the key that it waits for
+--   follows     while it is behind only waiters of another address, that address (see pools.lua)
+--   moves       how often it has gone from one key's line to another's
+--   free        whether its wait costs no attempt. Otherwise whoever reads the message counts one
+--   deadline    when it stops waiting
+--   priority    one that it has inherited, which beats that of its needs
+--   aside       whether only workers that have its actor may take it
+--   yielded     whether it has left its orders while its quota is paused
+--   copied      whether the broker has a safety copy, and `keeper`, the worker that keeps that copy
+--   lease       while it is taken: its lease, with the `token` of its execution
+--   grant       while it is taken: the `receipts` of its claims, if it has taken them
+--   lapses      how many of its leases have lapsed
+-- groups.lua describes lanes and groups.
 local request = require('request')
 
-local prefix = request.prefix
-local records = {}
+local prefix = request.line_prefix
+local records = {BODIES = prefix .. 'bodies'}
+local edited = {}
 
--- A damaged record counts as missing.
-local function parse(stored, id)
-  local parsed, record = pcall(cjson.decode, stored)
-  if not parsed or type(record) ~= 'table' then return false end
-  record.id = id
-  return record
-end
+-- A script reads a record once, and writes it once, at its end. The field `name` is not stored.
+local function hash_of(name)
+  local hash, loaded, removed = {name = prefix .. name}, {}, {}
 
-local function table_of(name)
-  local hash, loaded, edited = prefix .. name, {}, {}
-  -- list_waiters.lua searches the hash's JSON as text.
-  local rows = {hash = hash}
-
-  function rows.get(id)
-    if loaded[id] == nil then
-      local stored = redis.call('HGET', hash, id)
-      loaded[id] = stored and parse(stored, id)
+  function hash.get(record_name)
+    if loaded[record_name] == nil then
+      local stored = redis.call('HGET', hash.name, record_name)
+      loaded[record_name] = stored and cjson.decode(stored)
+      if stored then loaded[record_name].name = record_name end
     end
-    return loaded[id] or nil
+    return loaded[record_name] or nil
   end
 
-  function rows.put(record)
-    loaded[record.id], edited[record.id] = record, true
+  function hash.add(record)
+    loaded[record.name], edited[record] = record, true
     return record
   end
 
-  function rows.remove(record)
-    loaded[record.id], edited[record.id] = false, true
+  function hash.remove(record)
+    loaded[record.name], removed[#removed + 1] = false, record.name
   end
 
-  request.savers[#request.savers + 1] = function()
-    for id in pairs(edited) do
-      local record = loaded[id]
-      if record then
-        record.id = nil
-        redis.call('HSET', hash, id, cjson.encode(record))
-        record.id = id
-      else
-        redis.call('HDEL', hash, id)
+  function hash.save()
+    local fields = {}
+    for record_name, record in pairs(loaded) do
+      if edited[record] then
+        record.name = nil
+        fields[#fields + 1], fields[#fields + 2] = record_name, cjson.encode(record)
+        record.name = record_name
       end
     end
+    if removed[1] then redis.call('HDEL', hash.name, unpack(removed)) end
+    if fields[1] then redis.call('HSET', hash.name, unpack(fields)) end
   end
 
-  return rows
+  return hash
 end
 
-records.waiters, records.lanes = table_of('waiters'), table_of('lanes')
--- The id of each taken waiter, by the token of its execution.
-records.TAKEN = prefix .. 'taken'
+records.waiters, records.lanes, records.groups = hash_of('waiters'), hash_of('lanes'), hash_of('groups')
+local stored_needs, given_needs = hash_of('needs'), request.input.needs or {}
 
--- Waiters by the key that holds them and by actor, less those that are taken; and all of them by address.
-records.BY_KEY, records.BY_ACTOR = request.shared_prefix .. 'counts', request.shared_prefix .. 'actors'
-records.BY_ADDRESS = prefix .. 'addresses'
--- BY_KEY as a sorted set, so that operators find the longest lines at once.
-records.RANKING = prefix .. 'ranking'
-local changes = {[records.BY_KEY] = {}, [records.BY_ACTOR] = {}, [records.BY_ADDRESS] = {}}
+function records.edit(record)
+  edited[record] = true
+  return record
+end
+
+-- A waiter's needs, with what has changed for that waiter alone.
+function records.needs_of(waiter)
+  local needs = given_needs[waiter.needs] or stored_needs.get(waiter.needs)
+  if not (waiter.priority or waiter.aside or waiter.yielded) then return needs end
+  return setmetatable({
+    priority = waiter.priority and math.min(waiter.priority, needs.priority),
+    address = waiter.aside and needs.address .. ' ' .. needs.actor,
+    orders = waiter.yielded and {},
+    lane = needs.lane .. (waiter.priority or '') .. (waiter.aside and 'a' or '') .. (waiter.yielded and 'y' or ''),
+  }, {__index = needs})
+end
+
+-- Waiters by the key that holds them and by broker and actor, less those that are taken; all of them by address and
+-- by needs. The first is a sorted set, so that operators find the longest lines at once.
+local BY_KEY, BY_ACTOR = prefix .. 'counts', prefix .. 'actors'
+local BY_ADDRESS, BY_NEEDS = prefix .. 'addresses', prefix .. 'users'
+records.BY_KEY, records.BY_ACTOR, records.BY_ADDRESS, records.BY_NEEDS = BY_KEY, BY_ACTOR, BY_ADDRESS, BY_NEEDS
+local changes = {[BY_KEY] = {}, [BY_ACTOR] = {}, [BY_ADDRESS] = {}, [BY_NEEDS] = {}}
 
 function records.count(total, field, change)
   if field then changes[total][field] = (changes[total][field] or 0) + change end
 end
 
-function records.counted(total, field)
-  return tonumber(redis.call('HGET', total, field) or 0) + (changes[total][field] or 0)
+function records.waiting_at(key)
+  return tonumber(redis.call('ZSCORE', BY_KEY, key) or 0) + (changes[BY_KEY][key] or 0)
 end
 
-local function save_count(total, field, change)
-  local count = redis.call('HINCRBY', total, field, change)
-  if count <= 0 then redis.call('HDEL', total, field) end
-  if total ~= records.BY_KEY then return end
-  if count > 0 then
-    redis.call('ZADD', records.RANKING, count, field)
-  else
-    redis.call('ZREM', records.RANKING, field)
-  end
-end
-
-request.savers[#request.savers + 1] = function()
-  for total, fields in pairs(changes) do
-    for field, change in pairs(fields) do
-      if change ~= 0 then save_count(total, field, change) end
+-- Calls `on_first` for each field that was not counted before, and `on_none` for each that no longer is.
+local function save_total(total, on_first, on_none)
+  for field, change in pairs(changes[total]) do
+    local count = change ~= 0 and redis.call('HINCRBY', total, field, change)
+    if count and count <= 0 then
+      redis.call('HDEL', total, field)
+      if on_none then on_none(field) end
+    elseif count == change and on_first then
+      on_first(field)
     end
   end
 end
 
--- An address is six characters for the broker, six for the queue, and the actor's name.
-function records.actor_of(address)
-  return string.sub(address, 13)
-end
-
-function records.body_name(id)
-  return prefix .. 'body:' .. id
+function records.save()
+  for key, change in pairs(changes[BY_KEY]) do
+    if change ~= 0 and tonumber(redis.call('ZINCRBY', BY_KEY, change, key)) <= 0 then
+      redis.call('ZREM', BY_KEY, key)
+    end
+  end
+  save_total(BY_ACTOR)
+  save_total(BY_ADDRESS, function(address)
+    -- Its workers get time to report, before it counts as gone (see pools.lua).
+    if not string.find(address, ' ') then redis.call('HSET', prefix .. 'served', address, request.now) end
+  end, function(address)
+    redis.call('HDEL', prefix .. 'served', address)
+    redis.call('UNLINK', prefix .. 'due:' .. address, prefix .. 'reviews:' .. address)
+  end)
+  save_total(BY_NEEDS, function(name)
+    redis.call('HSET', stored_needs.name, name, cjson.encode(given_needs[name]))
+  end, function(name)
+    redis.call('HDEL', stored_needs.name, name)
+  end)
+  records.waiters.save()
+  records.lanes.save()
+  records.groups.save()
 end
 
 return records

@@ -33,9 +33,9 @@ for _, execution in ipairs(input.executions) do
   end
   local waiter = execution.is_taken and require('waiters').taken_with(execution.token)
   if waiter then
-    records.waiters.put(waiter).lease.ends = now + request.lease
+    records.edit(waiter).lease.ends = now + request.lease
     -- The waiter's timer is not moved later. If its worker dies, it must be back in line before its lock passes on.
-    timers.advance(waiter.address, timers.WAITER .. waiter.id, waiter.lease.ends)
+    timers.advance(records.needs_of(waiter).address, timers.WAITER .. waiter.name, waiter.lease.ends)
   elseif execution.copy_origin then
     -- The store has lost the waiter. Its safety copy must not be sent on while the message runs here.
     redis.call('SET', request.prefix .. 'running:' .. execution.copy_origin, 1, 'PX', request.lease)

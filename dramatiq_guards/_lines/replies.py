@@ -28,20 +28,28 @@ class Started(Struct):
     grant: Grant | None = None
 
 
-class Waiter(Struct):
-    id: str
-    ticket: int
+class Joined(Struct):
+    #: Nothing if it was left to a thread.
+    ticket: int | None = None
+    #: If its wait is a release: the keys that hold it back, the one that matters most first.
+    blocked: list[str] = []
+    expected_wait: int | None = None
+
+
+class AllJoined(Struct):
+    joined: list[Joined]
 
 
 class Admission(Struct):
     #: "damaged" means that a key's state cannot be read. The last two are a unique key's.
-    verdict: Literal["start", "waiting", "refused", "expired", "damaged", "collapsed", "requeue"]
+    answer: Literal["start", "waiting", "refused", "expired", "damaged", "collapsed", "requeue"]
     now: int
     grant: Grant | None = None
     #: The keys that hold the message back, the one that matters most first.
     blocked: list[str] = []
-    id: str = ""
     ticket: int = 0
+    #: Whether its wait costs no attempt.
+    free: bool = False
     expected_wait: int | None = None
 
 
@@ -57,24 +65,28 @@ class Finished(Struct):
 class Taken(Struct):
     """A waiter that a thread has been handed."""
 
+    token: str
     id: str
     origin: str
-    address: str
     grant: Grant
     copied: bool = False
+    #: Whether its wait cost no attempt. Otherwise the message has yet to count one.
+    free: bool = False
+    #: How many of its leases have lapsed.
+    lapses: int = 0
     #: Its place in line, and how long it had that. A message that was released for a fixed time has neither.
     ticket: int | None = None
     waited: int | None = None
-    #: The digest of its claims, if the grant is for exactly those.
-    digest: str | None = None
+    #: The name of its needs, if the grant is for those.
+    needs: str | None = None
     body: bytes = b""
 
 
-class Offer(Struct):
-    taken: Taken | None = None
-    #: How soon each of the wish's addresses is next due.
+class Stepped(Struct):
+    finished: list[Finished] = []
+    taken: list[Taken] = []
+    #: How soon each of the step's addresses is next due.
     due_in: list[float] = []
-    finished: Finished | None = None
 
 
 class Renewal(Struct):
@@ -97,27 +109,28 @@ class Beat(Struct):
     #: Changes when the store loses its data, or has heard no worker for a lease.
     epoch: int
     is_subscribed: bool
-    more_to_sweep: bool
-    has_format_1: bool
+    #: Whether it left some tidying undone.
+    has_more: bool
+    #: Whether the store has waiters of an earlier format.
+    has_old_waiters: bool
     #: How soon each address that has waiters is next due.
     due_in: dict[str, float] = {}
     notices: list[Notice] = []
 
 
 class Review(Struct):
-    subject: str
     id: str
     origin: str
+    lane: str
+    needs: str
+    has_deadline: bool
     body: bytes = b""
 
 
 class Reviews(Struct):
     looked_at: int
+    has_more: bool
     reviews: list[Review] = []
-
-
-class Revised(Struct):
-    moved: int
 
 
 Fate = Literal["keep", "discard", "send", "ask"]

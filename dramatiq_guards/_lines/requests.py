@@ -12,55 +12,35 @@ class Request(Struct, omit_defaults=True):
     pass
 
 
-class Needs(Request):
-    """What a message needs in order to start, and what orders it in a line."""
-
-    claims: Sequence[Claim]
-    address: str
-    #: Lower goes first.
-    priority: int
-    #: A tenant's share of a line, against the others'.
-    weight: float
-    #: How long its actor may run, which is the longest that a stalled worker keeps its leases.
-    time_limit: int
-    #: Stands for the claims, so that a worker can tell whether the store took the ones that it would ask for.
-    digest: str
-    #: Tenants take turns.
-    tenant: str | None = None
-    #: Whether they take turns at locks too.
-    fair: bool = False
-    deadline: int | None = None
-
-
 class Arrival(Request):
     """A delivery that may become a waiter."""
 
     id: str
     #: Names this delivery. A message that is sent again has the same id and another origin.
     origin: str
-    address: str
-    #: The address in words, for operators.
-    route: str
+    #: The name of its needs.
+    needs: str
     #: Its place in line, if it has had one.
     ticket: int | None = None
     #: With no ticket: when it started, which is the place that it goes back to.
     started: int | None = None
+    deadline: int | None = None
     #: Whether the broker will keep a safety copy.
     copied: bool = False
-    #: For a message that will stand in no line: the keys that it needs.
-    keys: Sequence[str] | None = None
+    #: Whether a wait costs it no attempt.
+    free: bool = False
+    #: How many of its leases have lapsed.
+    lapses: int | None = None
 
+    # The rest are for ``Store.join``.
 
-class Wish(Request):
-    """A free thread's request for a waiter."""
-
-    #: Names the execution, if there will be one.
-    token: str
-    addresses: Sequence[str]
-    #: Of each address's actor.
-    priorities: Sequence[int]
-    #: Whether the process has another free thread.
-    has_free_thread: bool
+    #: Whether it is left to a thread if nothing blocks it.
+    if_blocked: bool = False
+    #: To keep it in no line for a time, under the key that operators see.
+    sleep: int | None = None
+    sleep_key: str | None = None
+    #: If this token has taken it, it gives back what it was granted.
+    unused_token: str | None = None
 
 
 class Ending(Request):
@@ -101,13 +81,28 @@ class Execution(Request):
     copy_origin: str | None = None
 
 
+class Step(Request):
+    """See step.lua."""
+
+    endings: Sequence[Ending] | None = None
+    done: Sequence[Done] | None = None
+    returned: Sequence[str] | None = None
+    aside: Sequence[str] | None = None
+    tokens: Sequence[str] | None = None
+    addresses: Sequence[str] | None = None
+    priorities: Sequence[int] | None = None
+
+
 class Revision(Request):
     """A reviewed waiter's needs, as the running code has them."""
 
-    subject: str
     id: str
     origin: str
-    needs: Needs
+    #: The lane that it was in.
+    lane: str
+    #: Nothing if this process lacks its actor.
+    needs: str | None = None
+    deadline: int | None = None
 
 
 class Copy(Request):

@@ -1,44 +1,24 @@
-"""What workers ask of the store. Each method runs the command of its name, which lua/commands describes."""
+"""What workers ask of the store. Each method runs the Lua file of its name."""
 
-from collections.abc import Sequence
-
-from msgspec.structs import asdict
+from collections.abc import Iterable, Sequence
 
 from .._store.clients import Client
 from .._store.runner import Runner
 from .._store.scripts import script
-from .claims import Claim
-from .replies import (
-    Admission,
-    Beat,
-    Fate,
-    Fates,
-    Finished,
-    Grant,
-    Nothing,
-    Offer,
-    Renewal,
-    Reviews,
-    Revised,
-    Started,
-    Waiter,
-)
-from .requests import Arrival, Copy, Done, Ending, Execution, Needs, Request, Revision, Wish
+from .claims import Claim, StoredNeeds
+from .replies import Admission, AllJoined, Beat, Fate, Fates, Grant, Joined, Nothing, Renewal, Reviews, Started, Stepped
+from .requests import Arrival, Copy, Execution, Request, Revision, Step
 
 
-class _Start(Request):
+class Start(Request):
     token: str
     claims: Sequence[Claim]
-    time_limit: int
+    time_limit: int = 0
     tenant: str | None = None
     deadline: int | None = None
-
-
-class _Sleep(Request):
-    arrival: Arrival
-    key: str
-    duration: int
-    unused_token: str | None = None
+    #: For operators, if it takes a lock: its id and its actor.
+    message: str | None = None
+    actor: str | None = None
 
 
 class Store:
@@ -49,50 +29,41 @@ class Store:
 
     def link_scripts(self) -> None:
         """Otherwise each thread would do it with its first message, while that has a lock or a place in a window."""
-        for command in ("start", "admit", "take", "finish", "finish_and_take", "acknowledge", "acknowledge_and_take"):
+        for command in ("start", "admit", "join", "step"):
             script(command)
 
-    def start(
-        self, token: str, claims: Sequence[Claim], time_limit: int, tenant: str | None, deadline: int | None
-    ) -> Grant | None:
-        return self._run("start", _Start(token, claims, time_limit, tenant, deadline), Started).grant
+    def start(self, start: Start) -> Grant | None:
+        return self._run("start", start, Started).grant
 
     def admit(
         self,
         token: str,
-        needs: Needs,
         arrival: Arrival,
+        needs: StoredNeeds,
         addresses: Sequence[str],
         wait_for: Sequence[str],
         body: bytes,
         unique: Request | None = None,
     ) -> Admission:
-        request = {"token": token, "needs": needs, "arrival": arrival, "addresses": addresses, "wait_for": wait_for}
+        request = {"token": token, "arrival": arrival, "needs": dict([needs]), "addresses": addresses}
+        request["wait_for"] = wait_for
         return self._run("admit", request | {"unique": unique} if unique else request, Admission, body)
 
-    def join(self, needs: Needs, arrival: Arrival, body: bytes) -> Waiter:
-        return self._run("join", {"needs": needs, "arrival": arrival}, Waiter, body)
+    def join(
+        self,
+        arrivals: Sequence[Arrival],
+        needs: Iterable[StoredNeeds],
+        bodies: Sequence[bytes],
+        addresses: Sequence[str] = (),
+    ) -> list[Joined]:
+        request = {"arrivals": arrivals, "needs": dict(needs), "addresses": addresses}
+        return self._run("join", request, AllJoined, *bodies).joined
 
-    def sleep(self, arrival: Arrival, key: str, duration: int, body: bytes, unused_token: str | None = None) -> Waiter:
-        return self._run("sleep", _Sleep(arrival, key, duration, unused_token), Waiter, body)
-
-    def take(self, wish: Wish) -> Offer:
-        return self._offer("take", wish)
-
-    def finish(self, ending: Ending) -> Finished:
-        return self._run("finish", ending, Finished)
-
-    def finish_and_take(self, ending: Ending, wish: Wish) -> Offer:
-        return self._offer("finish_and_take", {**asdict(wish), "ending": ending})
-
-    def acknowledge(self, done: Done) -> None:
-        self._run("acknowledge", done, Nothing)
-
-    def acknowledge_and_take(self, done: Done, wish: Wish) -> Offer:
-        return self._offer("acknowledge_and_take", {**asdict(wish), "done": done})
-
-    def give_back(self, token: str) -> None:
-        self._run("give_back", {"token": token}, Nothing)
+    def step(self, step: Step) -> Stepped:
+        reply, bodies = self.runner.run_for_messages("step", step, Stepped)
+        for taken, body in zip(reply.taken, bodies, strict=False):
+            taken.body = body
+        return reply
 
     def pause(self, keys: Sequence[str], duration: int | None) -> None:
         """With no duration, until they are resumed."""
@@ -104,14 +75,20 @@ class Store:
     def beat(self, addresses: Sequence[str], renewed_since: int = 0) -> Beat:
         return self._run("beat", {"addresses": addresses, "renewed_since": renewed_since}, Beat)
 
-    def review(self, address: str, age: int, most: int) -> Reviews:
-        reply, bodies = self.runner.run_for_messages("review", {"address": address, "age": age, "most": most}, Reviews)
+    def review(
+        self,
+        address: str,
+        age: int,
+        most: int,
+        revisions: Sequence[Revision] = (),
+        needs: Iterable[StoredNeeds] = (),
+        addresses: Sequence[str] = (),
+    ) -> Reviews:
+        request = {"address": address, "age": age, "most": most, "revisions": revisions, "needs": dict(needs)}
+        reply, bodies = self.runner.run_for_messages("review", request | {"addresses": addresses}, Reviews)
         for review, body in zip(reply.reviews, bodies, strict=True):
             review.body = body
         return reply
-
-    def revise(self, revisions: Sequence[Revision], addresses: Sequence[str]) -> int:
-        return self._run("revise", {"revisions": revisions, "addresses": addresses}, Revised).moved
 
     def keep(self, broker: str, kept: Sequence[Copy], discarded: Sequence[str]) -> list[Fate]:
         return self._run("keep", {"broker": broker, "kept": kept, "discarded": discarded}, Fates).fates
@@ -124,9 +101,3 @@ class Store:
 
     def close(self) -> None:
         self.runner.connections.close()
-
-    def _offer(self, command: str, request: object) -> Offer:
-        offer, (body,) = self.runner.run_for_messages(command, request, Offer)
-        if offer.taken:
-            offer.taken.body = body
-        return offer

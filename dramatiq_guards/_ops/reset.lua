@@ -8,11 +8,11 @@ local states = require('states')
 
 for _, key in ipairs(request.input.keys) do
   local state = states.shorten(key)
-  local paused = not state.damaged and state.paused or nil
+  local paused, halted = not state.damaged and state.paused or nil, state.halted
   for id in pairs(state.counters or {}) do redis.call('DEL', states.log_of(key, id)) end
   if state.opening then openings.forget(key, state) end
   for field in pairs(state) do state[field] = nil end
-  state.paused = paused
+  state.paused, state.halted = paused, halted
   redis.call('ZREM', request.shared_prefix .. 'open', key)
   lines.wake(key)
 end

@@ -7,7 +7,8 @@ local request = require('request')
 local states = require('states')
 
 for _, key in ipairs(request.input.keys) do
-  states.shorten(key).paused = nil
+  local state = states.shorten(key)
+  state.paused, state.halted = nil, nil
   redis.call('ZREM', request.prefix .. 'paused', key)
   redis.call('ZREM', overrides.PAUSED_SCOPES, key)
   lines.wake(key)

@@ -37,7 +37,7 @@ end
 
 -- An epoch begins when the store hears a heartbeat after a whole lease without one.
 local function is_just_back()
-  return math.abs(now - (tonumber(redis.call('GET', request.prefix .. 'epoch')) or 0)) < HEAD_START
+  return math.abs(now - (tonumber(redis.call('GET', request.line_prefix .. 'epoch')) or 0)) < HEAD_START
 end
 
 -- When the lease ends, as far as is known now.

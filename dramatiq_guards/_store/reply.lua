@@ -3,8 +3,17 @@ local request = require('request')
 
 local reply = {}
 
+-- These modules keep their changes in memory. States go last, because how long one is kept can depend on its line.
+local function commit()
+  local loaded = package.loaded
+  if loaded.ranks then loaded.ranks.save() end
+  if loaded.timers then loaded.timers.save() end
+  if loaded.records then loaded.records.save() end
+  if loaded.states then loaded.states.save() end
+end
+
 function reply.with(result)
-  for index = #request.savers, 1, -1 do request.savers[index]() end
+  commit()
   return cjson.encode(result)
 end
 

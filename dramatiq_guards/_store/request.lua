@@ -22,12 +22,10 @@ local request = {
   -- Later than any time or ticket, and short enough for cjson's 14 digits.
   NEVER = 9e13,
 
-  prefix = KEYS[1] .. 'v2:',
-  -- Key states and totals are the same in formats 1 and 2, so workers of both obey one quota.
+  -- A key's name has the format in which it last changed. So workers of two releases obey one quota.
   shared_prefix = KEYS[1] .. 'v1:',
-
-  -- Modules keep their changes in memory, and add a function here that writes them at the end.
-  savers = {},
+  prefix = KEYS[1] .. 'v2:',
+  line_prefix = KEYS[1] .. 'v3:',
 }
 
 return request

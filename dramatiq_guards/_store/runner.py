@@ -17,7 +17,7 @@ from .scripts import Script, script
 T = TypeVar("T")
 
 #: The version of what is stored. It is part of the keys' names and of each message's note.
-FORMAT = 2
+FORMAT = 3
 
 
 #: What Redis says when it is the server, and not the script, that is at fault.

@@ -51,7 +51,8 @@ def _modules_of(command: str) -> list[str]:
 
 @cache
 def script(command: str) -> Script:
-    lines = [("local loaded = {} local function require(name) if loaded[name] then return loaded[name]", command)]
+    lines = [("local loaded = {} local package = {loaded = loaded}", command)]
+    lines.append(("local function require(name) if loaded[name] then return loaded[name]", command))
     for module in _modules_of(command):
         lines.append((f"elseif name == '{module}' then loaded[name] = (function()", module))
         lines += [*_located_lines(module), ("end)()", module)]

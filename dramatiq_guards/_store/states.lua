@@ -1,5 +1,6 @@
 -- A key's state: one JSON record, read once and written once in a script. Its fields are:
 --   paused      until when nothing may start
+--   halted      the same, by an operator's pause. That holds a message whatever its policy is
 --   counters    by rule, the quota used or the exceptions counted (see rate.lua)
 --   holders     by token, the lease of each holder of a lock, or of a circuit's probe
 --   overflow    is there if it has more holders than those (see overflow.lua)
@@ -89,7 +90,8 @@ local function prune(key, state)
   end
   if state.open_until then
     -- Messages that wait for an open circuit must not all rush in because it was forgotten.
-    if redis.call('EXISTS', request.prefix .. 'lines:' .. key) == 1 then ends = math.max(ends, now + request.lease) end
+    local has_line = redis.call('EXISTS', request.line_prefix .. 'line:' .. key) == 1
+    if has_line then ends = math.max(ends, now + request.lease) end
     redis.call('ZADD', shared_prefix .. 'open', ends, key)
   end
   return ends
@@ -97,10 +99,6 @@ end
 
 local function save(key, state)
   local name, ends = shared_prefix .. 'state:' .. key, prune(key, state)
-  -- A worker of format 1 needs a lock's state for as long as it has a line there.
-  if ends <= now and state.limit and redis.call('EXISTS', shared_prefix .. 'line:' .. key) == 1 then
-    ends = now + request.lease
-  end
   if state.opening and (ends <= now or not state.open_until) then require('openings').forget(key, state) end
   if ends <= now then
     redis.call('DEL', name)
@@ -112,12 +110,11 @@ local function save(key, state)
   redis.call('SET', name, cjson.encode(state))
 end
 
--- States are saved last, because how long one is kept can depend on its line.
-table.insert(request.savers, 1, function()
+function states.save()
   for key in pairs(edited) do
     if not loaded[key].damaged then save(key, loaded[key]) end
   end
-end)
+end
 
 -- For a change that makes the state end sooner than `idle` says.
 function states.shorten(key)

@@ -12,7 +12,7 @@ from .background import Background
 from .clients import missing_right
 from .connection import REDIS_ERRORS
 from .failover import server_of
-from .runner import FORMAT, Runner
+from .runner import Runner
 
 #: How long a refusal stands before the store is asked again.
 _REFUSED_SECONDS = 5
@@ -48,7 +48,7 @@ class Subscription:
         return news, subject
 
     def _subscribe(self) -> None:
-        prefix = f"{self._runner.prefix}v{FORMAT}:"
+        prefix = f"{self._runner.prefix}v2:"
         own = f"{prefix}worker:{self._runner.worker}"
         self._connection = connection = self._runner.connections.primary.connect()
         # Scripts use the first two, and carry on in silence if they are refused.

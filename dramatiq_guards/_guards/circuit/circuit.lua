@@ -57,11 +57,6 @@ function circuit.finish(claim, ending, result, has_line)
   end
 end
 
-function circuit.terms(claim)
-  return string.format('%.0f %.0f %s %g %.0f', claim.threshold, claim.decay, tostring(claim.failed),
-    claim.share or 0, claim.probe_after or 0)
-end
-
 function circuit.spacing()
   return 0
 end

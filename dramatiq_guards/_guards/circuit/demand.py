@@ -28,6 +28,9 @@ class CircuitClaim(Claim, frozen=True, tag="circuit"):
     share: float | None = None
     probe_after: int | None = None
 
+    def has_failed(self) -> bool:
+        return self.failed
+
 
 KIND = Kind(CircuitClaim.kind, "ThrottlesExceptions", ("exception", "exceptions")).register()
 

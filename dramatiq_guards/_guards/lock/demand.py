@@ -22,6 +22,13 @@ class LockClaim(Claim, frozen=True, tag="lock"):
     limit: int
     expire_after: int | None = None
 
+    def has_order(self) -> bool:
+        """A lock for several is waited for like a quota, so that a waiter that cannot start wastes no room in it.
+
+        If its policy turns messages away, though, it must count the ones that wait.
+        """
+        return self.limit <= 1 or not self.waits
+
 
 KIND = Kind(LockClaim.kind, "WithoutOverlapping", ("overlap",), "overlap", has_holders=True).register()
 

@@ -2,7 +2,6 @@
 --   limit      how many holders the last one allowed, for `status`
 --   hold_time  how long recent holders kept it, while messages wait
 --   tenant     the tenant of the last start
---   reopened   when a review last found that a limit of 0 had risen (see lock_lines.lua)
 local holders = require('holders')
 local overrides = require('overrides')
 local request = require('request')
@@ -11,9 +10,13 @@ local states = require('states')
 local now = request.now
 local lock = {}
 
-function lock.ready_at(claim, state)
-  local count, first_end = holders.count(state)
-  return count < overrides.limit(claim.key, claim.limit) and now or first_end
+function lock.room_at(claim, places_kept)
+  local count, first_end = holders.count(states.of(claim.key))
+  return count + places_kept < overrides.limit(claim.key, claim.limit) and now or first_end
+end
+
+function lock.ready_at(claim)
+  return lock.room_at(claim, 0)
 end
 
 function lock.take(claim, starter, grant)
@@ -35,10 +38,6 @@ function lock.finish(claim, ending, result, has_line)
   local state, held = states.of(claim.key), now - holder.since
   state.hold_time = has_line and math.ceil(0.8 * (state.hold_time or held) + 0.2 * held) or nil
   state.remembered = has_line and now + request.lease or nil
-end
-
-function lock.terms(claim)
-  return string.format('%.0f %.0f', claim.limit, claim.expire_after or 0)
 end
 
 function lock.spacing(claim)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ..._lines.claims import Claim
 
@@ -44,6 +45,9 @@ class RateClaim(Claim, frozen=True, tag="rate"):
     rules: tuple[Rule, ...]
     #: The value of the limit's ``by``, if it has one.
     by: str | None = None
+
+    def limits(self) -> Claim:
+        return replace(self, rules=tuple(replace(rule, cost=0, resets=None) for rule in self.rules))
 
 
 def rules_of(claims: Sequence[Claim]) -> Iterator[tuple[str, int, Rule]]:

@@ -74,15 +74,6 @@ function rate.undo(claim, _, grant)
   end
 end
 
-function rate.terms(claim)
-  local terms = ''
-  for _, rule in ipairs(claim.rules) do
-    terms = string.format('%s %s %.0f/%.0f %.0f', terms, rule.id, rule.count, rule.period, rule.burst or 0)
-    if rule.calendar then terms = terms .. ' ' .. rule.calendar end
-  end
-  return terms
-end
-
 -- The longest that a start can go on counting.
 function rate.memory(claim)
   local memory = 0

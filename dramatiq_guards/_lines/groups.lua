@@ -1,0 +1,153 @@
+-- Waiters stand in lanes, lanes in groups, and groups in lines.
+--
+-- A lane is the waiters that differ only in their costs and their own locks. The sorted set `lane:<name>` has them,
+-- oldest first, and only the first is ever looked at. A lane's record has its `size`, its `group` and its `seat` there.
+--
+-- A group is named by keys that all its lanes need, so it can move between their lines as one. It ranks its lanes in
+-- `group:<name>`, by the turns at its first key. Its record has those `keys`, its `address`, its `size` in waiters, the
+-- key that it stands `at`, and its `seat` in that line.
+--
+-- A waiter that waits for a key that is not among its lane's stands alone in that key's line.
+local lines = require('lines')
+local rankings = require('rankings')
+local records = require('records')
+local request = require('request')
+local timers = require('timers')
+
+local now, prefix = request.now, request.line_prefix
+local groups = {LANE = 'l'}
+local GROUP, ALONE = 'g', 'w'
+-- By lane, once it has been read.
+local first_waiters = {}
+
+local function line_of(key, address)
+  return {name = lines.name_of(key), address = address, key = key, band_key = key}
+end
+
+local function lanes_of(group)
+  local keys = group.keys
+  return {name = prefix .. 'group:' .. group.name, address = '', key = keys[1], band_key = keys[#keys]}
+end
+
+function groups.first_in(lane)
+  if not first_waiters[lane] then
+    first_waiters[lane] = records.waiters.get(redis.call('ZRANGE', prefix .. 'lane:' .. lane.name, '0', '0')[1])
+  end
+  return first_waiters[lane]
+end
+
+local function open_lane(name)
+  local lane = records.lanes.get(name)
+  return lane, groups.first_in(lane)
+end
+
+local function open_group_or_waiter(marked_name)
+  local name = string.sub(marked_name, 2)
+  if string.sub(marked_name, 1, 1) == ALONE then return records.waiters.get(name), records.waiters.get(name) end
+  local group = records.groups.get(name)
+  return group, rankings.front(lanes_of(group), open_lane)
+end
+
+-- The next waiter in one address's part of a line.
+function groups.front(key, address)
+  return rankings.front(line_of(key, address), open_group_or_waiter)
+end
+
+-- For a key at which the waiter's tenant has just had a turn.
+function groups.after_turn(key, waiter, needs)
+  rankings.reseat_one(line_of(key, needs.address), waiter, open_group_or_waiter)
+end
+
+-- The lane that waiters with these needs are in, and its group. Nothing if it is empty.
+function groups.lane_for(needs)
+  local lane = records.lanes.get(needs.lane)
+  return lane, lane and lane.group and records.groups.get(lane.group)
+end
+
+local function resize(group, change)
+  records.edit(group).size = group.size + change
+  records.count(records.BY_KEY, group.at, change)
+end
+
+local function enter_line(key, address, occupant, marked_name, waiter)
+  lines.addresses(key)[address] = true
+  return rankings.seat(line_of(key, address), occupant, marked_name, waiter)
+end
+
+local function leave_line(key, address, occupant)
+  rankings.remove(line_of(key, address), occupant)
+  lines.wake_line(key)
+end
+
+local function leave_group(lane, group)
+  rankings.remove(lanes_of(group), lane)
+  resize(group, -lane.size)
+  lane.group = nil
+  if group.size > 0 then return lines.wake_line(group.at) end
+  leave_line(group.at, group.address, group)
+  records.groups.remove(group)
+end
+
+function groups.enter_lane(waiter, needs)
+  local lane, group = groups.lane_for(needs)
+  if not lane then
+    lane = records.lanes.add({name = needs.lane, size = 0})
+    redis.call('ZADD', prefix .. 'reviews:' .. needs.address, now, groups.LANE .. lane.name)
+  end
+  if lane.size == 0 or waiter.ticket <= groups.first_in(lane).ticket then first_waiters[lane] = nil end
+  redis.call('ZADD', prefix .. 'lane:' .. lane.name, waiter.ticket, waiter.name)
+  records.edit(lane).size = lane.size + 1
+  if group then resize(group, 1) end
+end
+
+-- The next of the lane inherits its place, unexamined.
+function groups.leave_lane(waiter, needs)
+  local lane, group = groups.lane_for(needs)
+  redis.call('ZREM', prefix .. 'lane:' .. lane.name, waiter.name)
+  first_waiters[lane] = nil
+  if lane.size > 1 then
+    records.edit(lane).size = lane.size - 1
+    resize(group, -1)
+    return lines.wake_line(group.at)
+  end
+  leave_group(lane, group)
+  records.lanes.remove(lane)
+  redis.call('ZREM', prefix .. 'reviews:' .. needs.address, groups.LANE .. lane.name)
+end
+
+-- Puts the lane that this waiter leads in the group of these keys. If the waiter is then that group's next, the group
+-- goes to the line of `key`, to be looked at again at `at`.
+function groups.stand(waiter, needs, keys, key, at)
+  local lane, old_group = groups.lane_for(needs)
+  local name = string.sub(redis.sha1hex(needs.address .. '\n' .. table.concat(keys, '\n')), 1, 12)
+  local group = records.groups.get(name)
+    or records.groups.add({name = name, keys = keys, address = needs.address, size = 0})
+  if group ~= old_group then
+    if old_group then leave_group(lane, old_group) end
+    records.edit(lane).group = name
+    resize(group, lane.size)
+  end
+  rankings.seat(lanes_of(group), lane, lane.name, waiter)
+  local front = group.size == lane.size and waiter or rankings.front(lanes_of(group), open_lane)
+  if front == waiter and group.at ~= key then
+    if group.at then leave_line(group.at, group.address, group) end
+    records.count(records.BY_KEY, group.at, -group.size)
+    records.count(records.BY_KEY, key, group.size)
+    records.edit(group).at = key
+  end
+  local has_new_seat = enter_line(group.at, group.address, group, GROUP .. name, front)
+  if front == waiter or has_new_seat then
+    timers.advance(group.address, timers.LINE .. group.at, front == waiter and at or now)
+  end
+end
+
+function groups.stand_alone(waiter, needs, at)
+  enter_line(waiter.at, needs.address, waiter, ALONE .. waiter.name, waiter)
+  timers.advance(needs.address, timers.LINE .. waiter.at, at)
+end
+
+function groups.leave_alone(waiter, needs)
+  leave_line(waiter.at, needs.address, waiter)
+end
+
+return groups

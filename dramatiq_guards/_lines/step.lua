@@ -1,0 +1,76 @@
+-- All that a process has to tell and to ask, in one round trip. Each part may be missing.
+-- Input:  endings     executions whose locks are to be freed, and whose circuits told (see Ending in requests.py)
+--         done        taken waiters that have been dealt with (see Done)
+--         returned    the tokens of taken waiters that go back to their places, as their actors have not run
+--         aside       the same, for waiters whose actor this process lacks
+--         tokens, addresses, priorities   a token for each free thread, and whose waiters they may take
+-- Reply:  finished: for each ending; taken; due_in: for each address; and the taken messages
+local reply = require('reply')
+local request = require('request')
+
+local input = request.input
+
+local function finish(ending)
+  local claims, result = require('claims'), {}
+  for _, claim in ipairs(ending.claims) do
+    local prefix = request.line_prefix
+    local has_line = redis.call('EXISTS', prefix .. 'line:' .. claim.key, prefix .. 'booking:' .. claim.key) > 0
+    if has_line then require('lines').wake(claim.key) end
+    claims.kind_of(claim).finish(claim, ending, result, has_line)
+    if string.find(claim.key, '^unique:') then require('collapsing').on_finish(claim.key, ending) end
+  end
+  if result.opened and ending.actor then
+    require('openings').note(result.opened, require('states').edit(result.opened), ending.actor, ending.error)
+  end
+  -- The first request may have freed the lock.
+  if request.repeated then result.lost = nil end
+  return result
+end
+
+local function acknowledge(done)
+  local waiters = require('waiters')
+  -- The waiter may be back in line because its lease lapsed, or gone with the store's data.
+  local waiter = waiters.find(done)
+  local is_ours = waiter and waiter.lease and waiter.lease.token == done.token
+  if is_ours and done.unused then require('grants').undo(waiter) end
+  if waiter then waiters.remove(waiter) end
+  if done.copied then require('copies').spend(done.origin, waiter and waiter.keeper) end
+end
+
+local function give_back(token, is_set_aside)
+  local waiters = require('waiters')
+  local waiter = waiters.taken_with(token)
+  if not waiter then return end
+  require('grants').undo(waiter)
+  waiters.withdraw(waiter)
+  if is_set_aside then waiters.give_needs(waiter, waiter.needs, true) end
+  waiters.line_up(waiter)
+end
+
+local answer = reply.once(function()
+  local finished, is_repeatable = {}, true
+  for index, ending in ipairs(input.endings or {}) do
+    finished[index] = finish(ending)
+    -- A failure must not count twice, and a probe may close its circuit.
+    is_repeatable = is_repeatable and ending.ended_as ~= 'failure' and not ending.probe
+  end
+  for _, done in ipairs(input.done or {}) do acknowledge(done) end
+  for _, token in ipairs(input.returned or {}) do give_back(token) end
+  for _, token in ipairs(input.aside or {}) do give_back(token, true) end
+  local result = {finished = reply.list(finished)}
+  if not input.tokens then return result, is_repeatable end
+  result.taken = reply.list(require('taking').take(input.addresses, input.priorities, input.tokens))
+  local timers = require('timers')
+  timers.save()
+  result.due_in = {}
+  for index, address in ipairs(input.addresses) do result.due_in[index] = timers.first(address) - request.now end
+  return result, is_repeatable and not result.taken
+end)
+
+-- JSON could not carry the messages. A repeated request finds them by its tokens too.
+local bodies, names = {}, {}
+for _, name in ipairs(input.tokens and redis.call('HMGET', require('waiters').TAKEN, unpack(input.tokens)) or {}) do
+  names[#names + 1] = name or nil
+end
+if names[1] then bodies = redis.call('HMGET', require('records').BODIES, unpack(names)) end
+return {answer, unpack(bodies)}
