@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import time
+from functools import partial
 from pathlib import Path
 
 import dramatiq
@@ -24,7 +25,7 @@ from support import wait_until
 from dramatiq_guards import DROP, Control, RateLimited, RetryAfter, ThrottlesExceptions, WithoutOverlapping, install
 from dramatiq_guards.testing import GuardTester
 
-WEEK = 7 * 86_400_000
+HOUR, WEEK = 3_600_000, 7 * 86_400_000
 
 #: Each way in which the guards take over an actor's exception.
 TAKEN_OVER = [
@@ -148,16 +149,19 @@ def test_a_lock_lasts_until_a_cancelled_coroutine_has_cleaned_up(on_redis):
     assert steps == ["first starts", "first has cleaned up", "second starts"]
 
 
-class WeekLongBarrier(AtMostOnceBarrier):
-    def __init__(self, backend, key, ttl=None):
-        super().__init__(backend, key, ttl=WEEK)
+def barrier_for(life):
+    class Barrier(AtMostOnceBarrier):
+        def __init__(self, backend, key, ttl=None):
+            super().__init__(backend, key, ttl=life)
+
+    return Barrier
 
 
-def group_callbacks_for_a_week(monkeypatch):
+def group_callbacks_for(life, monkeypatch):
     if dramatiq.__version__.startswith("1."):
-        monkeypatch.setattr(group_callbacks, "GROUP_CALLBACK_BARRIER_TTL", WEEK)
+        monkeypatch.setattr(group_callbacks, "GROUP_CALLBACK_BARRIER_TTL", life)
         return GroupCallbacks(StubBackend())
-    return GroupCallbacks(StubBackend(), barrier_ttl=WEEK)
+    return GroupCallbacks(StubBackend(), barrier_ttl=life)
 
 
 def abortable(**settings):
@@ -167,16 +171,23 @@ def abortable(**settings):
 @pytest.mark.parametrize(
     "middleware, options, words",
     [
-        (lambda _: abortable(), {}, ["dramatiq-abort lasts 1m30s", "'job'", "abort_ttl to 604_800_000"]),
-        (lambda _: abortable(), {"retry_until": "1h"}, ["abort_ttl to 3_600_000 (1h)"]),
-        (lambda _: abortable(), {"retry_until": "1min"}, None),
-        (lambda _: abortable(), {"abortable": False}, None),
-        (lambda _: abortable(), {"rate_limit_release": DROP}, None),
+        (lambda _: abortable(), {}, None),
+        (lambda _: abortable(abort_ttl=120_000), {}, ["dramatiq-abort lasts 2m", "'job'", "abort_ttl to 604_800_000"]),
+        (lambda _: abortable(abort_ttl=120_000), {"retry_until": "1h"}, ["abort_ttl to 3_600_000 (1h)"]),
+        (lambda _: abortable(abort_ttl=120_000), {"retry_until": "1min"}, None),
+        (lambda _: abortable(abort_ttl=120_000), {"abortable": False}, None),
+        (lambda _: abortable(abort_ttl=120_000), {"rate_limit_release": DROP}, None),
         (lambda _: abortable(abort_ttl=WEEK), {}, None),
-        (lambda _: WorkflowMiddleware(StubBackend()), {}, ["dramatiq-workflow lasts 15m", "barrier_type"]),
-        (lambda _: WorkflowMiddleware(StubBackend(), WeekLongBarrier), {}, None),
-        (lambda _: GroupCallbacks(StubBackend()), {}, ["GroupCallbacks lasts 1d", "barrier_ttl"]),
-        (group_callbacks_for_a_week, {}, None),
+        (lambda _: WorkflowMiddleware(StubBackend()), {}, None),
+        (
+            lambda _: WorkflowMiddleware(StubBackend(), barrier_for(HOUR)),
+            {},
+            ["dramatiq-workflow lasts 1h", "barrier_type"],
+        ),
+        (lambda _: WorkflowMiddleware(StubBackend(), barrier_for(WEEK)), {}, None),
+        (lambda _: GroupCallbacks(StubBackend()), {}, None),
+        (partial(group_callbacks_for, HOUR), {}, ["GroupCallbacks lasts 1h", "barrier_ttl"]),
+        (partial(group_callbacks_for, WEEK), {}, None),
     ],
 )
 def test_check_warns_of_middleware_that_forgets_a_waiting_message(stub, monkeypatch, middleware, options, words):

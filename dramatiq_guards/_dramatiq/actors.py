@@ -1,4 +1,4 @@
-"""Standing in for an actor's function, and for the hooks that would take a release for a failure."""
+"""Standing in for an actor's function."""
 
 import sys
 import traceback
@@ -7,10 +7,9 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any
 
-from dramatiq import Actor, Broker, MessageProxy
+from dramatiq import Actor
 from dramatiq.asyncio import EventLoopThread
-from dramatiq.middleware import Callbacks, Interrupt, Retries
-from dramatiq.results import Results
+from dramatiq.middleware import Interrupt
 
 _COMPOSERS = {"dramatiq.composition", "dramatiq.middleware.pipelines", "dramatiq.middleware.group_callbacks"}
 
@@ -46,28 +45,6 @@ def wait_for_cancelled_coroutine(error: BaseException) -> None:
             while done and loop.is_running() and not done.is_set():
                 with suppress(Interrupt):
                     done.wait(0.1)
-
-
-class _UnlessReleased:
-    """Stands in for the ``after_process_message`` of a middleware that would take an exception for a failure."""
-
-    def __init__(self, middleware: Any, was_sent_away: Callable[[], bool]) -> None:
-        self._hook, self._as_skip = middleware.after_process_message, middleware.after_skip_message
-        self._was_sent_away = was_sent_away
-
-    def __call__(self, broker: Broker, message: MessageProxy, *, result: Any = None, exception: Any = None) -> None:
-        if exception is not None and self._was_sent_away():
-            self._as_skip(broker, message)
-        else:
-            self._hook(broker, message, result=result, exception=exception)
-
-
-def hide_releases_from_failure_handlers(broker: Broker, was_sent_away: Callable[[], bool]) -> None:
-    """All other middleware still gets the actor's exception, so that transactions roll back."""
-    for middleware in broker.middleware:
-        is_handler = isinstance(middleware, Retries | Callbacks | Results)
-        if is_handler and not isinstance(middleware.after_process_message, _UnlessReleased):
-            vars(middleware)["after_process_message"] = _UnlessReleased(middleware, was_sent_away)
 
 
 def is_composing() -> bool:

@@ -1,31 +1,89 @@
-"""Adapting other middleware that would misread a wait."""
+"""Adapting other middleware, which would misread a release, or go on from a message that still has its locks."""
 
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from functools import partial
+from typing import Any, Protocol
 
 from dramatiq import Broker, MessageProxy
+from dramatiq.middleware import Callbacks, GroupCallbacks, Pipelines, Retries
+from dramatiq.results import Results
 
-from .neighbours import middleware_from
+from .neighbours import callbacks_of, middleware_from
 from .sending import is_resending
 
 #: Set on a middleware whose hooks have been wrapped.
 _ADAPTED = "_adapted_to_guards"
 
 
-def adapt_neighbours(broker: Broker, will_come_back: Callable[[], bool]) -> None:
-    """``will_come_back`` says whether this thread's message has been sent away to run later."""
-    for periodiq in _not_yet_adapted(middleware_from(broker, "periodiq", "PeriodiqMiddleware")):
-        _let_late_ticks_run(periodiq)
-    for admin in _not_yet_adapted(middleware_from(broker, "django_dramatiq.middleware", "AdminMiddleware")):
-        _show_waits_as_delayed(admin, will_come_back)
+class Delivery(Protocol):
+    @property
+    def was_sent_away(self) -> bool: ...
+
+    @property
+    def will_come_back(self) -> bool: ...
+
+    def postpone(self, call: Callable[[], object]) -> bool: ...
+
+
+#: Gives this thread's delivery.
+Current = Callable[[], Delivery | None]
+
+
+def adapt_neighbours(broker: Broker, current: Current) -> None:
+    workflows = middleware_from(broker, "dramatiq_workflow", "WorkflowMiddleware")
+    periodiq = middleware_from(broker, "periodiq", "PeriodiqMiddleware")
+    admin = middleware_from(broker, "django_dramatiq.middleware", "AdminMiddleware")
+    for each in _not_yet_adapted(broker.middleware):
+        if isinstance(each, Results):
+            vars(each)["after_skip_message"] = _after_the_locks(each, each.after_skip_message, current)
+        if isinstance(each, Pipelines | Callbacks | GroupCallbacks | Results) or each in workflows:
+            each.after_process_message = _after_the_locks(each, each.after_process_message, current)
+        if isinstance(each, Retries | Callbacks | Results):
+            _hide_releases(each, current)
+        if each in periodiq:
+            _let_late_ticks_run(each)
+        if each in admin:
+            _show_waits_as_delayed(each, current)
 
 
 def _not_yet_adapted(middleware: list[Any]) -> Iterator[Any]:
     for each in middleware:
         if _ADAPTED not in vars(each):
-            setattr(each, _ADAPTED, True)
+            vars(each)[_ADAPTED] = True
             yield each
+
+
+def _after_the_locks(middleware: Any, hook: Callable[..., None], current: Current) -> Any:
+    """A next step, a callback or a caller that waits for the result may need the locks of this message."""
+
+    def goes_on(broker: Broker, message: MessageProxy) -> bool:
+        options, of_actor = message.options, broker.get_actor(message.actor_name).options
+        if isinstance(middleware, Results):
+            return bool(options.get("store_results", of_actor.get("store_results", middleware.store_results)))
+        return bool(callbacks_of(options) or callbacks_of(of_actor))
+
+    def postponing(broker: Broker, message: MessageProxy, **ending: Any) -> None:
+        delivery = current()
+        if not (delivery and goes_on(broker, message) and delivery.postpone(partial(hook, broker, message, **ending))):
+            hook(broker, message, **ending)
+
+    return postponing
+
+
+def _hide_releases(middleware: Any, current: Current) -> None:
+    """It would take a release for a failure. All others still get the exception, so that transactions roll back."""
+    hook = middleware.after_process_message
+
+    def after_process_message(
+        broker: Broker, message: MessageProxy, *, result: Any = None, exception: Any = None
+    ) -> None:
+        if exception is not None and (delivery := current()) and delivery.was_sent_away:
+            middleware.after_skip_message(broker, message)
+        else:
+            hook(broker, message, result=result, exception=exception)
+
+    middleware.after_process_message = after_process_message
 
 
 def _let_late_ticks_run(periodiq: Any) -> None:
@@ -39,7 +97,7 @@ def _let_late_ticks_run(periodiq: Any) -> None:
     periodiq.before_process_message = before_process_message
 
 
-def _show_waits_as_delayed(admin: Any, will_come_back: Callable[[], bool]) -> None:
+def _show_waits_as_delayed(admin: Any, current: Current) -> None:
     """Django's admin would list a waiting message as skipped or failed.
 
     Another thread may take the message from its line and finish it before these hooks run. So they write
@@ -48,7 +106,7 @@ def _show_waits_as_delayed(admin: Any, will_come_back: Callable[[], bool]) -> No
     record_end, record_enqueue = admin.after_process_message, admin.after_enqueue
 
     def after_process_message(broker: Broker, message: MessageProxy, **ending: Any) -> None:
-        if not will_come_back():
+        if not ((delivery := current()) and delivery.will_come_back):
             record_end(broker, message, **ending)
             return
         models = sys.modules["django_dramatiq.models"]

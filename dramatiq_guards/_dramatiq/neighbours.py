@@ -33,11 +33,6 @@ def has_prometheus(broker: Broker) -> bool:
     return any(hasattr(each, "total_messages") for each in found)
 
 
-def commits_in_hooks(broker: Broker) -> bool:
-    """Whether an actor's work may be committed after it has returned, as by a Flask app's teardown."""
-    return bool(middleware_from(broker, "flask_dramatiq", "AppContextMiddleware"))
-
-
 def show_as_purged(broker: Broker, ids: Sequence[str]) -> None:
     """Django's admin would otherwise list purged messages as delayed for ever."""
     if not middleware_from(broker, "django_dramatiq.middleware", "AdminMiddleware"):

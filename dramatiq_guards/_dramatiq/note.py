@@ -19,6 +19,10 @@ class Note(TypedDict, total=False):
     first_due: int
     #: Its last exception, as text.
     error: str
+    #: Whether it has run and been released with no error, as by ``RetryAfter``.
+    ran: bool
+    #: How many lapsed leases it had when it was last released for them.
+    lapses: int
     #: How many of its exceptions no circuit counted.
     exceptions: int
     #: When a circuit first counted an exception of it.
@@ -36,6 +40,8 @@ class Note(TypedDict, total=False):
     ticket: int
     #: Whether its last release also pays for a wait that follows.
     paid: bool
+    #: Whether an operator has cut its wait short. If it is blocked again, that is still the same release.
+    early: bool
     #: How much of a long delay is left after this part.
     remaining: int
     #: In a safety copy: its waiter's id, and when a release for a fixed time ends.
@@ -46,6 +52,12 @@ class Note(TypedDict, total=False):
 def note_of(options: Mapping[str, Any]) -> Note:
     note: Note = options.get(NOTE) or Note()
     return note
+
+
+def has_run(options: Mapping[str, Any]) -> bool:
+    """Whether the message is back after a run of its actor."""
+    note = note_of(options)
+    return bool(options.get("retries")) or "error" in note or "ran" in note
 
 
 def with_note(message: Message[Any] | MessageProxy, note: Note, **options: Any) -> Message[Any]:

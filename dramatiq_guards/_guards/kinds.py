@@ -1,4 +1,4 @@
-"""The kinds of claim. Each guard registers its own, so that no other file has to list them."""
+"""The kinds of key."""
 
 from typing import NamedTuple
 
@@ -19,22 +19,20 @@ class Kind(NamedTuple):
     #: What operators read, after its guard's name, of a message that it keeps for a fixed time.
     asleep_text: str = "has released it for a fixed time"
 
-    def register(self) -> "Kind":
-        KINDS[self.name] = self
-        return self
-
     def key(self, name: str) -> str:
         return f"{self.name}:{name}"
 
 
-KINDS: dict[str, Kind] = {}
+RATE = Kind("rate", "RateLimited", ("ratelimit", "limit", "quota"), "limit_exceeded")
+CIRCUIT = Kind("circuit", "ThrottlesExceptions", ("exception", "exceptions"))
+LOCK = Kind("lock", "WithoutOverlapping", ("overlap",), "overlap", has_holders=True)
+UNIQUE = Kind("unique", "Unique", ("debounce",), has_holders=True, asleep_text="holds it until its sends have paused")
+KINDS = {kind.name: kind for kind in (RATE, CIRCUIT, LOCK, UNIQUE)}
+#: Messages also wait under two kinds of key that belong to no guard.
+SLEEP, UNREADABLE = Kind("sleep", "RetryAfter"), Kind("unreadable", "Unreadable")
 
 
 def split_key(key: str) -> tuple[Kind | None, str]:
     """A key's kind, if it is a guard's, and the name that operators see."""
     kind, _, name = key.partition(":")
     return KINDS.get(kind), name
-
-
-#: Messages also wait under two kinds of key that belong to no guard.
-SLEEP, UNREADABLE = Kind("sleep", "RetryAfter"), Kind("unreadable", "Unreadable")

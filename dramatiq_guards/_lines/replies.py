@@ -67,6 +67,8 @@ class Taken(Struct):
     waited: int | None = None
     #: The digest of its claims, if the grant is for exactly those.
     digest: str | None = None
+    #: How many of its leases have lapsed, as when it kills its worker.
+    lapses: int = 0
     body: bytes = b""
 
 

@@ -56,8 +56,8 @@ def _release_one(gate: Gate, id: str) -> bool:
         return reply.forgotten
     try:
         message = Message.decode(reply.body)
-        if taken and taken.ticket:
-            message = with_note(message, note_of(message.options) | Note(ticket=taken.ticket))
+        place = Note(ticket=taken.ticket) if taken and taken.ticket else Note()
+        message = with_note(message, note_of(message.options) | place | Note(early=True))
         resend(gate.broker, message)
     except Exception as error:
         store.give_back(token)

@@ -8,14 +8,13 @@ from dramatiq import Message
 
 from .._config.errors import ConfigurationError, ScriptError, StoreError
 from .._config.events import logger
-from .._config.policies import DROP, Action
-from .._dramatiq.note import Note
-from .._guards.kinds import KINDS, split_key
+from .._config.policies import DROP, WAIT, Action, Policy
+from .._dramatiq.note import Note, has_run
+from .._guards.kinds import KINDS, RATE, UNIQUE, split_key
 from .._guards.rate.claim import rules_of
 from .._lines.replies import Admission, Waiter
 from .._lines.requests import Request
-from . import releases
-from .holding import Holding
+from . import outcomes
 from .job import Job
 from .line import TakenMessage
 from .needs import digest_of, tenant_of, time_limit_for
@@ -25,32 +24,33 @@ from .outcomes import Drop, Fail, Outcome, Release, Wait
 _DAMAGE_DELAY = 10_000
 
 
-def admit(job: Job, holding: Holding) -> Outcome | None:
+def admit(job: Job) -> Outcome | None:
     """Returns nothing once every claim is taken, and otherwise what ends this delivery."""
     if job.remaining:
         # A long delay goes through the broker in parts, and this was not the last (see `resend`).
         next_message = job.next_message(Note(paid=job.has_paid), costs_attempt=False)
         return Release(None, next_message, job.remaining, is_release=False)
     # A taken waiter is never turned away here: the store must pass its place in line to the message that replaces it.
-    for demand in () if job.taken else job.plan.trackers.values():
-        if reason := demand.turn_away(job.message):
-            return Drop(*reason)
+    if job.plan.unique and not job.taken and (reason := job.plan.unique.turn_away(job.message)):
+        return Drop(*reason)
     job.work_out_claims()
     if too_costly := _too_costly(job):
         return too_costly
-    if job.taken and not job.plan.trackers and _grant_stands(job, job.taken):
-        holding.accept(job.taken.waiter.grant, job.taken.asked_at)
+    if job.taken and outcomes.FREE_LAPSES < job.taken.waiter.lapses != job.note.get("lapses"):
+        return outcomes.after_lapses(job, job.taken.waiter.lapses)
+    if job.taken and not job.plan.unique and _grant_stands(job, job.taken):
+        job.accept(job.taken.waiter.grant, job.taken.asked_at)
         return None
     if not (job.claims or job.taken or job.attempts.deadline):
         return None
     try:
-        return _ask(job, holding)
+        return _ask(job)
     except ScriptError as error:
         job.report("store_error", exception=error)
-        return releases.postponed(job, _DAMAGE_DELAY)
+        return outcomes.postponed(job, _DAMAGE_DELAY)
     except StoreError as error:
         job.report("store_error", exception=error)
-        return releases.undecided(job) if job.runtime.on_store_error == "hold" and job.plan.guarded else None
+        return outcomes.undecided(job) if job.runtime.on_store_error == "hold" and job.plan.guarded else None
 
 
 def _too_costly(job: Job) -> Fail | None:
@@ -71,41 +71,40 @@ def _grant_stands(job: Job, taken: TakenMessage) -> bool:
     return lag <= longest_lag and taken.waiter.digest == digest_of(job.claims) and not job.attempts.past_deadline()
 
 
-def _ask(job: Job, holding: Holding) -> Outcome | None:
+def _ask(job: Job) -> Outcome | None:
     """The quick request knows nothing of lines or unique keys, so it is skipped if they are likely to matter."""
     if error := job.runtime.store.health.error:
         # Only the heartbeat tries a store that is down, so that threads do not each wait for a timeout.
         raise StoreError(*error.args)
-    if job.plan.is_crowded or job.taken or job.ticket or (job.plan.trackers and _is_unique(job)):
-        return _start_or_wait(job, holding)
-    return None if _start(job, holding) else _start_or_wait(job, holding)
+    if job.plan.is_crowded or job.taken or job.ticket or _is_unique(job):
+        return _start_or_wait(job)
+    return None if _start(job) else _start_or_wait(job)
 
 
-def _start(job: Job, holding: Holding) -> bool:
+def _start(job: Job) -> bool:
     """The quick request, for a message that is likely to find its claims free."""
     time_limit, tenant = time_limit_for(job.plan, job.options), tenant_of(job.claims, job.standing)
-    holding.note_request()
+    job.note_request()
     grant = job.runtime.store.start(job.token, job.claims, time_limit, tenant, job.attempts.deadline)
-    if grant:
-        holding.accept_answer(grant)
+    job.note_answer(grant)
     return grant is not None
 
 
-def _start_or_wait(job: Job, holding: Holding) -> Outcome | None:
+def _start_or_wait(job: Job) -> Outcome | None:
     """``wait_for`` has the keys for which the store may make the message wait.
 
     A policy that is a callable is asked only once its key blocks. If it says to wait, this asks again with that key.
     """
-    is_new_wait = job.ticket is None and not job.has_paid
+    is_new_wait = job.ticket is None and not (job.has_paid or job.is_early)
     # Only the attempts count here. The store checks the deadline, by its own clock.
-    may_wait = not is_new_wait or releases.has_attempt_left(job)
+    may_wait = not is_new_wait or outcomes.has_attempt_left(job)
     wait_for = [claim.key for claim in job.claims if may_wait and job.plan.demands[claim.kind].always_waits]
     # Waiting for a unique key costs no attempt, so the first request may wait for nothing else.
     is_for_unique = is_new_wait and _is_unique(job)
     while True:
         is_release = is_new_wait and not is_for_unique
         next_message = job.next_message(Note(), costs_attempt=is_release and may_wait)
-        reply = _request_admission(job, holding, next_message, () if is_for_unique else wait_for)
+        reply = _request_admission(job, next_message, () if is_for_unique else wait_for)
         if reply.grant:
             return None
         if reply.verdict == "waiting":
@@ -118,28 +117,26 @@ def _start_or_wait(job: Job, holding: Holding) -> Outcome | None:
         wait_for, is_for_unique = wait_for + reply.blocked, False
 
 
-def _request_admission(job: Job, holding: Holding, next_message: Message[Any], wait_for: Sequence[str]) -> Admission:
+def _request_admission(job: Job, next_message: Message[Any], wait_for: Sequence[str]) -> Admission:
     """``next_message`` is the message as it will be stored if it waits."""
     runtime, unique = job.runtime, _unique(job)
     body, addresses = next_message.encode() if wait_for or unique else b"", runtime.served_addresses()
-    holding.note_request()
+    job.note_request()
     reply = runtime.store.admit(job.token, job.needs, job.arrival(), addresses, wait_for, body, unique)
     job.plan.is_crowded = reply.grant is None
-    if reply.grant:
-        holding.accept_answer(reply.grant)
-    else:
-        holding.note_refusal()
+    job.note_answer(reply.grant)
+    if reply.grant is None:
         job.attempts.sync(reply.now)
     return reply
 
 
 def _is_unique(job: Job) -> bool:
-    return any(claim.kind in job.plan.trackers for claim in job.claims)
+    return job.plan.unique is not None and job.claim_of(UNIQUE.name) is not None
 
 
 def _unique(job: Job) -> Request | None:
-    trackers = job.plan.trackers
-    return next((trackers[each.kind].unique(job.message, each) for each in job.claims if each.kind in trackers), None)
+    claim = job.claim_of(UNIQUE.name)
+    return job.plan.unique.unique(job.message, claim) if job.plan.unique and claim else None
 
 
 def _instead_of_waiting(job: Job, reply: Admission, may_wait: bool) -> Outcome | None:
@@ -147,17 +144,17 @@ def _instead_of_waiting(job: Job, reply: Admission, may_wait: bool) -> Outcome |
     if reply.verdict == "collapsed":
         return Drop(reply.blocked[0], "collapsed")
     if reply.verdict == "requeue":
-        return releases.postponed(job)
+        return outcomes.postponed(job)
     if reply.verdict == "expired":
-        return releases.exhausted(job, None)
+        return outcomes.exhausted(job, None)
     if reply.verdict == "damaged":
         (key,) = reply.blocked
         if job.runtime.is_first_report(key):
             logger.error("The state of %r is damaged, so its messages wait. Mend it with 'dramatiq-guards reset'.", key)
-        return releases.postponed(job, _DAMAGE_DELAY, key)
+        return outcomes.postponed(job, _DAMAGE_DELAY, key)
     kinds = _first_of_each_kind(reply.blocked)
     may_wait = may_wait or any(job.plan.demands[kind].spares_last_attempt for kind in kinds)
-    outcome = _by_policies(job, reply.blocked) or (None if may_wait else releases.exhausted(job, reply.blocked[0]))
+    outcome = _by_policies(job, reply.blocked) or (None if may_wait else outcomes.exhausted(job, reply.blocked[0]))
     if outcome:
         _report_blocks(job, reply.blocked)
     return outcome
@@ -169,17 +166,23 @@ def _first_of_each_kind(blocked: Sequence[str]) -> dict[str, str]:
 
 def _by_policies(job: Job, blocked: Sequence[str]) -> Outcome | None:
     """Dropping beats a timed release, which beats waiting."""
-    policies = {key: job.plan.demands[kind].policy(job.message) for kind, key in _first_of_each_kind(blocked).items()}
+    policies = {key: _policy(job, kind) for kind, key in _first_of_each_kind(blocked).items()}
     for key, policy in policies.items():
         if policy is DROP:
             return Drop(key)
     delays = [
-        (releases.delay_for(job, each, key), key) for key, each in policies.items() if not isinstance(each, Action)
+        (outcomes.delay_for(job, each, key), key) for key, each in policies.items() if not isinstance(each, Action)
     ]
     if not delays:
         return None
     delay, key = max(delays)
-    return releases.release(job, key, delay)
+    return outcomes.release(job, key, delay, free=job.is_early)
+
+
+def _policy(job: Job, kind: str) -> Policy:
+    """A callable's ``DROP`` spares a retry, as the constant does (see ``Plan.for_message``)."""
+    policy = job.plan.demands[kind].policy(job.message)
+    return WAIT if policy is DROP and kind == RATE.name and has_run(job.options) else policy
 
 
 def _report_blocks(job: Job, blocked: Sequence[str]) -> None:

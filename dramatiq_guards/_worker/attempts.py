@@ -1,7 +1,7 @@
 """A message's budget of attempts, which releases and failures share."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from dramatiq import Actor
@@ -25,6 +25,10 @@ def max_retries(actor: Actor[..., Any], message_options: Mapping[str, Any]) -> i
     return limit
 
 
+def min_backoff(actor: Actor[..., Any], message_options: Mapping[str, Any]) -> int:
+    return int(_retry_option(actor, message_options, "min_backoff", DEFAULT_MIN_BACKOFF))
+
+
 def max_backoff(actor: Actor[..., Any], message_options: Mapping[str, Any]) -> int:
     return int(min(_retry_option(actor, message_options, "max_backoff", DEFAULT_MAX_BACKOFF), DEFAULT_MAX_BACKOFF))
 
@@ -36,8 +40,7 @@ def plain_retry_after(
 
     Returns how many retries come before that one, and the time left.
     """
-    least = _retry_option(actor, message_options, "min_backoff", DEFAULT_MIN_BACKOFF)
-    most, left = max_backoff(actor, message_options), -elapsed
+    least, most, left = min_backoff(actor, message_options), max_backoff(actor, message_options), -elapsed
     for retries in range(_LAST_DOUBLING + 1):
         # Its jitter can double each backoff.
         step = max(int(min(2 * least * 2**retries, most)) + run_time, 1)
@@ -46,6 +49,28 @@ def plain_retry_after(
             return retries, left
     more = -left // step + 1
     return _LAST_DOUBLING + more, left + more * step
+
+
+class SharedBudget:
+    """The actor's ``retry_when``, so that ``Retries`` counts releases without their lengthening its backoff."""
+
+    def __init__(self, actor: Actor[..., Any], decide: Callable[["SharedBudget", int, BaseException], bool]) -> None:
+        self.actor, self._decide = actor, decide
+        self.original: Callable[[int, BaseException], object] | None = _own_retry_when(actor)
+
+    def __call__(self, retries: int, exception: BaseException) -> bool:
+        return self._decide(self, retries, exception)
+
+
+def _own_retry_when(actor: Actor[..., Any]) -> Callable[[int, BaseException], object] | None:
+    retry_when = actor.options.get("retry_when", getattr(retries_of(actor), "retry_when", None))
+    return retry_when.original if isinstance(retry_when, SharedBudget) else retry_when
+
+
+def would_retry(actor: Actor[..., Any], options: Mapping[str, Any], retries: int, exception: BaseException) -> bool:
+    """What Dramatiq alone would decide for a message with these options."""
+    retry_when, limit = _own_retry_when(actor), max_retries(actor, options)
+    return bool(retry_when(retries, exception)) if retry_when else limit is None or retries < limit
 
 
 class Attempts:

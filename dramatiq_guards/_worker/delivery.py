@@ -1,38 +1,41 @@
 """One delivery of a message, from the call of its actor to its acknowledgement.
 
-Admission and judgement only return an outcome. This is the one place that acts on it.
+admission.py and outcomes.py only choose an outcome. This is the one place that acts on it.
 """
 
 import logging
+import math
+import time
 from collections.abc import Callable
-from contextlib import suppress
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
+from enum import Enum, auto
 from functools import partial
 from typing import Any, NoReturn, Protocol
 
-from dramatiq import Actor, Message, MessageProxy, Retry
-from dramatiq.middleware import Interrupt, SkipMessage, TimeLimitExceeded
+from dramatiq import Actor, Broker, Message, MessageProxy, Retry
+from dramatiq.middleware import Interrupt, MiddlewareError, SkipMessage, TimeLimitExceeded
 
-from .._config.errors import LimitExceeded, MaxAttemptsExceeded
+from .._config.errors import LimitExceeded, MaxAttemptsExceeded, StoreError
+from .._config.events import logger
 from .._config.retry_after import RetryAfter
 from .._config.schema import MESSAGE_OPTIONS, NOTE
-from .._dramatiq.actors import hide_releases_from_failure_handlers, wait_for_cancelled_coroutine
-from .._dramatiq.note import with_note
+from .._copies.keeper import delay_of_copy
+from .._dramatiq.actors import wait_for_cancelled_coroutine
+from .._dramatiq.note import Note, note_of, with_note
+from .._dramatiq.sending import BROKER_ERRORS, resend
 from .._guards.demand import Return
+from .._guards.kinds import UNIQUE
+from .._lines.replies import Waiter
 from .admission import admit
-from .attempts import retries_of
-from .handover import hand_over
-from .holding import Holding
+from .attempts import SharedBudget, min_backoff, retries_of, would_retry
 from .job import Job
-from .judgement import judge, retry_later
 from .line import TakenMessage
-from .outcomes import Drop, Fail, GiveBack, Outcome, Release, Wait
+from .outcomes import Drop, Fail, GiveBack, Outcome, Release, Retried, Wait, after_exception, retry_later, undecided
 from .plan import Plan
-from .releases import undecided
 from .runtime import Runtime
-from .shared_budget import SharedBudget
 
 _GUARD_OPTIONS = MESSAGE_OPTIONS | {NOTE}
+_RETRY_SECONDS = 0.25
 
 Call = Callable[..., Any]
 
@@ -44,153 +47,250 @@ class PlanSource(Protocol):
     def plan_for(self, actor: Actor[..., Any]) -> Plan: ...
 
 
+class Phase(Enum):
+    #: The hooks before the actor run.
+    RECEIVED = auto()
+    ADMITTING = auto()
+    RUNNING = auto()
+    #: The hooks after the actor run. The message still has its locks.
+    ENDED = auto()
+    #: Among those hooks, ``Retries`` has chosen to retry the message, and is about to enqueue it.
+    RETRYING = auto()
+    #: The locks are freed, the outcome is carried out, and the message is acknowledged.
+    CLOSING = auto()
+
+
 class Delivery:
-    #: ``entered`` tells the worker's call of the actor's function from any later one, such as the actor's own.
-    entered = actor_is_running = False
+    phase = Phase.RECEIVED
+    #: A message that no guard concerns has none.
     job: Job | None = None
     outcome: Outcome | None = None
-    #: Whether ``Retries`` has chosen to retry the message but not yet enqueued it, and whether it has done both.
-    retrying = was_retried = False
-    #: Dramatiq's least backoff by default, until ``Retries`` names the real delay.
-    retry_delay = 15_000
-    _holding: Holding | None = None
-    _handed_over = False
-    #: Whether the actor has succeeded, and keeps its locks until other middleware has committed its transaction.
-    _awaits_commit = False
+    #: The actor's exception, if the outcome follows from one.
+    _exception: BaseException | None = None
+    _postponed: tuple[Callable[[], object], ...] = ()
 
     def __init__(self, message: MessageProxy, actor: Actor[..., Any], gate: PlanSource) -> None:
         self.message, self.actor, self._gate = message, actor, gate
 
+    # In place of the actor's function. A time limit or a shutdown may interrupt any line of this part.
+
     def run(self, function: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self.entered = True
+        self.phase = Phase.ADMITTING
         plan, message = self._gate.plan_for(self.actor), self.message
         if plan.guarded or isinstance(message, TakenMessage) or not _GUARD_OPTIONS.isdisjoint(message.options):
-            return self._run_guarded(*self._take_up(plan), function, args, kwargs)
+            return self._run_guarded(self._take_up(plan), function, args, kwargs)
         try:
             return self._call(function, args, kwargs)
         except (RetryAfter, LimitExceeded) as retry:
-            job, holding = self._take_up(plan)
-            self._end(job, retry_later(job, holding, retry), retry)
+            job = self._take_up(plan)
+            self._leave(job, retry_later(job, retry), retry)
 
-    def _call(self, function: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        try:
-            self.actor_is_running = True
-            return function(*args, **kwargs)
-        except (Interrupt, RuntimeError) as error:
-            if self._holding and self._holding.grant and self._holding.grant.leased:
-                wait_for_cancelled_coroutine(error)
-            raise
-        finally:
-            self.actor_is_running = False
-
-    def _take_up(self, plan: Plan) -> tuple[Job, Holding]:
+    def _take_up(self, plan: Plan) -> Job:
         if type(self.actor.options.get("retry_when")) is not SharedBudget and retries_of(self.actor):
-            self.actor.options["retry_when"] = SharedBudget(self.actor, current.get)
+            self.actor.options["retry_when"] = SharedBudget(self.actor, _should_retry)
         self.job = Job(self._gate.runtime, plan, self.message)
-        self._holding = Holding(self.job)
-        return self.job, self._holding
+        return self.job
 
-    def _run_guarded(self, job: Job, holding: Holding, function: Call, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _run_guarded(self, job: Job, function: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
-            if not self._is_admitted(job, holding):
-                return self._end(job, self.outcome, None)
+            if not self._is_admitted(job):
+                self._leave(job, self.outcome, None)
             result = self._call(function, args, kwargs)
         except (RetryAfter, LimitExceeded) as retry:
-            self._end(job, retry_later(job, holding, retry), retry)
+            self._leave(job, retry_later(job, retry), retry)
         except (SkipMessage, Retry):
             raise
         except (Exception, TimeLimitExceeded) as exception:
-            if self.outcome is None and (outcome := judge(job, holding, exception)):
-                self._end(job, outcome, exception)
+            if self.outcome is None and (outcome := after_exception(job, exception)):
+                self._leave(job, outcome, exception)
             raise
-        else:
-            # The work is done, and an interrupt must not undo that. `close` finishes what this leaves.
-            with suppress(Interrupt):
-                self._awaits_commit = job.plan.commits_in_hooks
-                if not self._awaits_commit:
-                    holding.finish("success")
-            return result
-        finally:
-            holding.charges.end()
-            if not self._awaits_commit:
-                holding.finish()
+        job.ended_as = "success"
+        return result
 
-    def _is_admitted(self, job: Job, holding: Holding) -> bool:
+    def _is_admitted(self, job: Job) -> bool:
         try:
-            self.outcome = admit(job, holding)
+            self.outcome = admit(job)
             if self.outcome is None:
-                holding.begin()
+                job.begin()
         except Interrupt:
             # The actor has not run, so this is no failure of its own.
             self.outcome = self.outcome or undecided(job)
+        finally:
+            self.phase = Phase.ENDED
         return self.outcome is None
 
-    def _end(self, job: Job, outcome: Outcome | None, exception: BaseException | None) -> NoReturn:
+    def _call(self, function: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            self.phase = Phase.RUNNING
+            return function(*args, **kwargs)
+        except (Interrupt, RuntimeError) as error:
+            if self.job and self.job.has_leases:
+                wait_for_cancelled_coroutine(error)
+            raise
+        finally:
+            self.phase = Phase.ENDED
+            if self.job:
+                self.job.end()
+
+    def _leave(self, job: Job, outcome: Outcome | None, exception: BaseException | None) -> NoReturn:
         """Leave the actor's function. Once the actor has run, that is by its own exception, for middleware to see."""
-        self.outcome = outcome
+        self.outcome, self._exception = outcome, exception
         if isinstance(outcome, Fail):
-            self.give_up(job, outcome)
+            self.message.fail()
             if outcome.error is exception:
                 raise exception
             raise outcome.error from exception
-        if exception:
-            # Middleware may have been added since the worker booted.
-            hide_releases_from_failure_handlers(self.actor.broker, was_sent_away)
-        if isinstance(outcome, Drop):
-            job.report(outcome.event, outcome.key, exception=exception)
-        else:
+        if not isinstance(outcome, Drop):
             # The message is not done, so it has no result yet.
             job.options["store_results"] = False
-        if isinstance(outcome, Wait) and outcome.is_release:
-            job.report("released", outcome.key, delay=outcome.expected_wait)
-        elif isinstance(outcome, Release) and outcome.is_release:
-            job.report("released", outcome.key, delay=outcome.delay, exception=exception)
         raise exception or SkipMessage("Sent away by a guard.")
 
-    def give_up(self, job: Job, failure: Fail) -> None:
-        self.outcome = failure
-        self.message.fail()
-        job.report("exhausted", failure.key, exception=failure.error)
+    # While other middleware's hooks run.
 
-    def is_retried_as(self, message: Message[Any]) -> bool:
-        return self.retrying and message.message_id == self.message.message_id
+    @property
+    def was_sent_away(self) -> bool:
+        return isinstance(self.outcome, Wait | Release | GiveBack | Drop)
+
+    @property
+    def will_come_back(self) -> bool:
+        return isinstance(self.outcome, Wait | Release | GiveBack)
+
+    def should_retry(self, job: Job, budget: SharedBudget, retries: int, exception: BaseException) -> bool:
+        if isinstance(self.outcome, Fail):
+            return False
+        again = budget.original(retries, exception) if budget.original else not job.attempts.used_up()
+        if again and not job.attempts.past_deadline():
+            # Dramatiq acknowledges a message even if its retry never gets as far as `hold_retry`.
+            self.hold_retry(job, self.message, min_backoff(self.actor, job.options))
+            self.phase = Phase.RETRYING
+        else:
+            self.outcome = Fail(None, exception)
+            self.message.fail()
+        return self.phase is Phase.RETRYING
+
+    def hold_retry(self, job: Job, message: Message[Any] | MessageProxy, delay: int | None) -> Message[Any]:
+        """Keep the retry until the locks are freed, or it could find them taken by itself."""
+        retry: Message[Any] = message.copy(options={"attempts": job.attempts.number + 1})
+        self.outcome, self.phase = Retried(retry, delay, copy_context()), Phase.ENDED
+        return retry
+
+    def postpone(self, call: Callable[[], object]) -> bool:
+        """If the message has locks, keep this until they are freed. What goes on from the message may need them."""
+        if not (self.job and self.job.has_leases):
+            return False
+        self._postponed += (partial(copy_context().run, call),)
+        return True
+
+    # Just before the acknowledgement, where no interrupt lands.
 
     def close(self) -> None:
-        """Do what must be done before the message is acknowledged. Dramatiq may call for it twice."""
-        job = self.job
-        if job and self._holding and not self._handed_over:
-            self._holding.finish("success" if self._awaits_commit else None)
-            if self.retrying:
-                # Dramatiq acknowledges a message even if its retry could not be enqueued.
-                retry = with_note(self.message, job.note, attempts=job.attempts.number + 1)
-                self.outcome, self.retrying = Release(None, retry, self.retry_delay, is_release=False), False
-            if self.outcome:
-                hand_over(self.actor.broker, job, self.outcome)
-            self._handed_over = True
-            if job.plan.trackers and not self._holding.ended_as_success:
-                self._tell_trackers(job, self._holding.has_begun)
+        job, outcome = self.job, self.outcome
+        if job is None or self.phase is Phase.CLOSING:
+            return
+        self.phase = Phase.CLOSING
+        try:
+            job.finish()
+            if outcome:
+                self._report(job, outcome)
+        finally:
+            for call in self._postponed:
+                try:
+                    call()
+                except Exception:
+                    logger.critical("Unexpected failure in a hook after %r.", self.message.message_id, exc_info=True)
+            if outcome:
+                hand_over(self.actor.broker, job, outcome)
+        if job.plan.unique and job.ended_as != "success":
+            self._tell_unique(job)
 
-    def _tell_trackers(self, job: Job, has_run: bool) -> None:
-        outcome, back = self.outcome, None
-        if not has_run and _store_has_seen(outcome):
+    def _report(self, job: Job, outcome: Outcome) -> None:
+        if isinstance(outcome, Fail):
+            job.report("exhausted", outcome.key, exception=outcome.error)
+        elif isinstance(outcome, Drop):
+            job.report(outcome.event, outcome.key, exception=self._exception)
+        elif isinstance(outcome, Wait) and outcome.is_release:
+            job.report("released", outcome.key, delay=outcome.expected_wait)
+        elif isinstance(outcome, Release) and outcome.is_release:
+            job.report("released", outcome.key, delay=outcome.delay, exception=self._exception)
+
+    def _tell_unique(self, job: Job) -> None:
+        outcome, unique, claim, back = self.outcome, job.plan.unique, job.claim_of(UNIQUE.name), None
+        if not (unique and claim) or (not job.has_begun and _store_has_seen(outcome)):
             return
         if isinstance(outcome, Wait):
             back = Return(waiter=outcome.waiter.id)
-        elif isinstance(outcome, Release):
-            back = Return(delay=outcome.delay)
-        elif self.was_retried:
-            back = Return(delay=int(self.retry_delay or 0))
-        for claim in job.claims:
-            if demand := job.plan.trackers.get(claim.kind):
-                tell = partial(demand.after_delivery, self.message, claim, back, job.runtime.store)
-                job.runtime.heartbeat.insist(tell)
+        elif isinstance(outcome, Release | Retried):
+            back = Return(delay=int(outcome.delay or 0))
+        job.runtime.heartbeat.insist(partial(unique.after_delivery, self.message, claim, back, job.runtime.store))
 
 
 def _store_has_seen(outcome: Outcome | None) -> bool:
-    """Whether this outcome of an admission was the store's own verdict, or leaves the message as it was."""
+    """Whether the store itself chose this outcome of an admission, or it leaves the message as it was."""
     if isinstance(outcome, Drop):
         return outcome.event == "collapsed"
     return isinstance(outcome, Wait | GiveBack) or (isinstance(outcome, Release) and not outcome.is_release)
+
+
+def hand_over(broker: Broker, job: Job, outcome: Outcome) -> None:
+    """Make sure that a message will come back, if it should, before it is acknowledged."""
+    if isinstance(outcome, GiveBack) and job.taken:
+        job.taken.give_back()
+    elif isinstance(outcome, Wait):
+        note = Note(ticket=outcome.waiter.ticket)
+        _leave_in_store(broker, job, outcome.next_message, outcome.waiter, outcome.expected_wait, note)
+    elif isinstance(outcome, Release):
+        if waiter := _sleep_in_store(job, outcome):
+            note = Note(wakes_at=int(time.time() * 1000) + outcome.delay)
+            _leave_in_store(broker, job, outcome.next_message, waiter, outcome.delay, note)
+        else:
+            _insist(job, partial(resend, broker, outcome.next_message, outcome.delay))
+    elif isinstance(outcome, Retried):
+        _insist(job, partial(outcome.context.run, broker.enqueue, outcome.next_message, delay=outcome.delay))
+
+
+def _leave_in_store(
+    broker: Broker, job: Job, message: Message[Any], waiter: Waiter, expected_wait: int | None, note: Note
+) -> None:
+    # The worker must know that the address has waiters, to take one when it frees a lock. Its heartbeat is too late.
+    job.runtime.learn_due(job.route.address, math.inf)
+    if job.taken:
+        # It is the same waiter as before, with the safety copy that it had.
+        job.taken.stays_in_store = True
+    elif job.runtime.waits_in_broker:
+        copy = with_note(message, note_of(message.options) | note | Note(id=job.origin, copy_of=waiter.id))
+        _insist(job, partial(resend, broker, copy, delay_of_copy(broker, copy.queue_name, expected_wait)))
+
+
+def _sleep_in_store(job: Job, release: Release) -> Waiter | None:
+    """The store is punctual, and unlike a delay queue it strands nothing in an outage."""
+    runtime = job.runtime
+    if not (release.key and release.delay):
+        return None
+    unused_token = job.token if job.taken and not job.taken.has_run else None
+    arrival = job.arrival()
+    arrival.keys = [claim.key for claim in job.claims] or None
+    while runtime.placement.shares_redis or not runtime.store.health.error:
+        try:
+            return runtime.store.sleep(arrival, release.key, release.delay, release.next_message.encode(), unused_token)
+        except StoreError as error:
+            # If the broker is down with it, there is nothing better to do than wait.
+            if not (runtime.placement.shares_redis and error.unreachable):
+                break
+            time.sleep(_RETRY_SECONDS)
+    return None
+
+
+def _insist(job: Job, enqueue: Callable[[], object]) -> None:
+    while True:
+        try:
+            enqueue()
+            return
+        except BROKER_ERRORS as error:
+            logger.debug("The broker did not take message %s back: %r", job.message.message_id, error)
+            time.sleep(_RETRY_SECONDS)
+        except Exception as error:
+            # This is the one kind of error that stops Dramatiq from acknowledging.
+            raise MiddlewareError(f"Message {job.message.message_id} could not be released.") from error
 
 
 current: ContextVar[Delivery | None] = ContextVar("dramatiq_guards_delivery", default=None)
@@ -199,25 +299,22 @@ current: ContextVar[Delivery | None] = ContextVar("dramatiq_guards_delivery", de
 def call_guarded(actor: Actor[..., Any], function: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Any call of an actor's function but the worker's own goes straight through."""
     delivery = current.get()
-    if delivery is None or delivery.entered or delivery.actor is not actor:
+    if delivery is None or delivery.phase is not Phase.RECEIVED or delivery.actor is not actor:
         return function(*args, **kwargs)
     return delivery.run(function, args, kwargs)
 
 
-def was_sent_away() -> bool:
+def _should_retry(budget: SharedBudget, retries: int, exception: BaseException) -> bool:
     delivery = current.get()
-    return delivery is not None and delivery.outcome is not None and not isinstance(delivery.outcome, Fail)
-
-
-def will_come_back() -> bool:
-    delivery = current.get()
-    return delivery is not None and isinstance(delivery.outcome, Wait | Release | GiveBack)
+    if delivery and delivery.job:
+        return delivery.should_retry(delivery.job, budget, retries, exception)
+    return would_retry(budget.actor, delivery.message.options if delivery else {}, retries, exception)
 
 
 def is_worth_logging(record: logging.LogRecord) -> bool:
     """The worker would log every release as a skipped or failed message, with its arguments."""
     delivery = current.get()
-    if delivery is None or delivery.outcome is None:
+    if delivery is None or delivery.outcome is None or isinstance(delivery.outcome, Retried):
         return True
     if isinstance(delivery.outcome, Fail) and not isinstance(delivery.outcome.error, MaxAttemptsExceeded):
         return True

@@ -12,6 +12,7 @@ from .._config.keys import KeyPattern
 from .._config.options import Options
 from .._config.schema import ATTEMPT_OPTIONS, ORDER_OPTIONS, GuardSettings, details_of
 from .._config.settings import LIMIT_PREFIX, VARIABLES, Environment, Settings, read_keywords
+from .._dramatiq.expiring_records import lengthen_default_lives
 from .._guards.circuit.demand import CircuitDemand
 from .._guards.demand import Demand
 from .._guards.lock.demand import LockDemand
@@ -20,6 +21,7 @@ from .._guards.rate.limits import KIND, RateClaims
 from .._guards.unique.demand import UniqueDemand
 from .._store.clients import check_client, check_url
 from .gate import Gate, find_gate
+from .sending import prepare, wrap_enqueue
 
 # Every guard reads the environment, but one warning a variable is enough.
 _warned_by: dict[str, type] = {}
@@ -61,6 +63,9 @@ class Guard(Middleware):
         self.attach(broker)
 
     def before_enqueue(self, broker: Broker, message: Message[Any], delay: int) -> None:
+        if wrap_enqueue(broker, _gate_for_sending):
+            # This first send is past that point already.
+            prepare(self.attach(broker), message, int(delay or 0))
         self.attach(broker)
 
     def before_worker_boot(self, broker: Broker, worker: Worker) -> None:
@@ -73,6 +78,7 @@ class Guard(Middleware):
             gate.configure(guards_of(broker))
             if gate not in broker.middleware:
                 broker.add_middleware(gate)
+                wrap_enqueue(broker, _gate_for_sending)
         return gate
 
 
@@ -125,10 +131,17 @@ def install(broker: Broker, **settings: Unpack[GuardSettings]) -> None:
     read_keywords(settings, "install()")
     for guard in (RateLimited(**settings), WithoutOverlapping(), ThrottlesExceptions(), Unique()):
         broker.add_middleware(guard)
+    # A process may send or abort messages without declaring any actor.
+    wrap_enqueue(broker, _gate_for_sending)
+    lengthen_default_lives(broker)
 
 
 def guards_of(broker: Broker) -> list[Guard]:
     return [each for each in broker.middleware if isinstance(each, Guard)]
+
+
+def _gate_for_sending(broker: Broker) -> Gate | None:
+    return find_gate(broker) or (gate_of(broker) if guards_of(broker) else None)
 
 
 def gate_of(broker: Broker) -> Gate:

@@ -1,47 +1,83 @@
-"""The facts about one delivery of a guarded message."""
+"""A guarded message in this worker's hands: what it needs, and what it holds in the store.
+
+A job needs no worker thread and no hooks, so a consumer can make one to put its message in line.
+"""
 
 import base64
 import hashlib
 import os
-from functools import cached_property
-from typing import Any
+import time
+from contextlib import suppress
+from enum import Enum, auto
+from functools import cached_property, partial
+from typing import Any, Literal
 
 from dramatiq import Message, MessageProxy
 
+from .._config.errors import StoreError
 from .._config.events import EventKind, GuardEvent
+from .._config.keys import one_line, printable
 from .._config.schema import NOTE
 from .._dramatiq.note import Note, note_of, with_note
 from .._guards.kinds import split_key
+from .._guards.rate.charges import Charges
 from .._lines.claims import Claim
-from .._lines.requests import Arrival, Needs
+from .._lines.replies import Finished, Grant
+from .._lines.requests import Arrival, Ending, Execution, Needs
 from .._lines.routes import Route
 from .._store.runner import FORMAT
 from .attempts import Attempts
 from .line import TakenMessage
-from .needs import arrival_of, claims_of, needs_of
+from .needs import arrival_of, claims_of, needs_of, time_limit_for
 from .order import Standing
 from .plan import Plan
 from .runtime import Runtime
+from .work_queue import finish_and_take
+
+#: A success clears a circuit's count. A run shorter than this trusts the count that it saw at its
+#: start, and saves the round trip if that was zero.
+BRIEF_RUN_SECONDS = 0.02
+
+
+class Hold(Enum):
+    """What the store has under a job's token."""
+
+    NOTHING = auto()
+    #: It was asked, and its answer has not been read. It may have given the locks.
+    UNKNOWN = auto()
+    GRANTED = auto()
+    FREED = auto()
 
 
 class Job:
     claims: list[Claim] = []
     standing: Standing | None = None
+    hold = Hold.NOTHING
+    grant: Grant | None = None
+    #: What its circuit and its unique key are to hear of the run. An exception that no circuit counts is neither.
+    ended_as: Literal["success", "failure"] | None = None
+    #: When the store was asked, and when the actor began and ended, by ``perf_counter``.
+    _asked_at = _began_at = _ended_at = 0.0
+    _has_lost_lease = False
 
     def __init__(self, runtime: Runtime, plan: Plan, message: MessageProxy) -> None:
         self.runtime, self.plan, self.message = runtime, plan, message
         self.options = options = message.options
         self.attempts = Attempts(plan.actor, options)
+        self.charges = Charges(runtime.corrections, message.actor_name)
         # What belongs to this wait is taken off the note, so that a later retry does not inherit it.
         self.note = note = note_of(options)
         self.ticket, self._origin = note.pop("ticket", None), note.pop("id", None)
         self.remaining, self.has_paid = note.pop("remaining", 0), note.pop("paid", False)
+        self.is_early = note.pop("early", False)
         self.taken = message if isinstance(message, TakenMessage) else None
         if self.taken:
             self.token, self.ticket, self._origin = self.taken.token, self.taken.waiter.ticket, self.taken.waiter.origin
             self.attempts.sync(self.taken.waiter.grant.now)
         else:
             self.token = runtime.new_token()
+
+    # What it needs.
 
     def work_out_claims(self) -> None:
         """This runs the user's callables, which may raise."""
@@ -51,6 +87,10 @@ class Job:
         self.claims = claims_of(plan, self.message)
         if plan.standing:
             self.standing = plan.standing(self.message)
+
+    def claim_of(self, kind: str) -> Claim | None:
+        """For a guard that makes at most one."""
+        return next((claim for claim in self.claims if claim.kind == kind), None)
 
     @cached_property
     def route(self) -> Route:
@@ -90,3 +130,116 @@ class Job:
         guard, message = claim_kind.guard if claim_kind else None, self.message
         event = GuardEvent(kind, guard, message.actor_name, name, message.message_id, self.attempts.number, **details)
         self.runtime.reporter.report(event, as_error=as_error)
+
+    # What it holds.
+
+    @property
+    def has_begun(self) -> bool:
+        return self._began_at > 0
+
+    @property
+    def run_time(self) -> int:
+        return int((self._ended_at - self._began_at) * 1000) if self._began_at and self._ended_at else 0
+
+    @property
+    def has_leases(self) -> bool:
+        return self.hold is Hold.GRANTED and bool(self.grant and self.grant.leased)
+
+    def note_request(self) -> None:
+        self.hold, self._asked_at = Hold.UNKNOWN, time.perf_counter()
+
+    def note_answer(self, grant: Grant | None) -> None:
+        runtime = self.runtime
+        if grant is None:
+            self.hold = Hold.NOTHING
+        elif grant.leased and (error := runtime.store.health.error) and runtime.on_store_error == "hold":
+            # The request was on its way during the outage, and may have overtaken a holder whose lease lapsed.
+            raise StoreError(*error.args)
+        else:
+            self.accept(grant, self._asked_at)
+
+    def accept(self, grant: Grant, asked_at: float) -> None:
+        self.hold, self.grant, self._asked_at = Hold.GRANTED, grant, asked_at
+        self.attempts.sync(grant.now)
+
+    def begin(self) -> None:
+        """The actor starts now."""
+        grant = self.grant
+        if grant and grant.leased:
+            leased = [claim for claim in self.claims if claim.key in grant.leased]
+            execution = Execution(self.token, grant.now, time_limit_for(self.plan, self.options), leased)
+            self.runtime.heartbeat.start_renewing(execution, self._hear_not_renewed)
+        if self.taken:
+            self.taken.has_run = True
+            if self.taken.waiter.waited is not None:
+                self.runtime.observe_wait(self.message.actor_name, self.taken.waiter.waited)
+        self._began_at = time.perf_counter()
+        if self.plan.enabled:
+            self.charges.begin(self.claims, grant, lag=(self._began_at - self._asked_at) * 1000)
+
+    def end(self) -> None:
+        """The actor has returned or raised. Its locks are kept until ``finish``."""
+        self._ended_at = time.perf_counter()
+        self.charges.end()
+
+    def finish(self) -> None:
+        """Free the locks and tell the circuit. This may take a waiter, so no interrupt may land in it."""
+        if self.hold is Hold.NOTHING:
+            return
+        self.hold, runtime = Hold.FREED, self.runtime
+        if not (ending := self._ending()):
+            return
+        finished = None
+        if not runtime.store.health.error:
+            with suppress(StoreError):
+                finished = finish_and_take(ending) or runtime.store.finish(ending)
+        # The lease is renewed until the store has freed it. After a stall, it could otherwise lapse first.
+        runtime.heartbeat.stop_renewing(self.token)
+        if finished is None or self.grant is None:
+            # An admission whose answer was never read went on another connection, and may reach the store second.
+            runtime.heartbeat.soon(partial(runtime.store.finish, ending))
+        if finished:
+            self._report_finish(finished)
+
+    def _ending(self) -> Ending | None:
+        grant, circuit, error = self.grant, self.plan.circuit, self.note.get("error", "")
+        if circuit and circuit.slow_run and self.ended_as != "failure" and self.run_time > circuit.slow_run:
+            self.ended_as, error = "failure", "The run was slow."
+            self.report("slow_run", next(claim.key for claim in self.claims if claim.counts_runs))
+        tells_circuit = self._circuit_must_hear()
+        claims = [
+            claim
+            for claim in self.claims
+            if claim.needs_finish
+            and (grant is None or claim.key in grant.leased or (claim.counts_runs and tells_circuit))
+        ]
+        if not claims:
+            return None
+        ending, message = Ending(self.token, claims, self.ended_as, bool(grant and grant.probe)), self.message
+        if self.ended_as == "failure":
+            ending.message_id, ending.actor = printable(str(message.message_id)), printable(message.actor_name)
+            ending.error = one_line(error)
+        return ending
+
+    def _circuit_must_hear(self) -> bool:
+        if self.ended_as != "success" or self.grant is None:
+            return self.ended_as is not None
+        return self.grant.counts_success or self._ended_at - self._began_at > BRIEF_RUN_SECONDS
+
+    def _report_finish(self, finished: Finished) -> None:
+        if finished.lost and self.grant:
+            self._report_lost(finished.lost)
+        if finished.opened:
+            self.report("circuit_opened", finished.opened, delay=finished.open_for)
+        if finished.closed:
+            self.report("circuit_closed", finished.closed)
+
+    def _hear_not_renewed(self, key: str) -> None:
+        # A renewal may come after the finish, whose own reply says whether the lease was lost.
+        if self.hold is not Hold.FREED:
+            self._report_lost(key)
+
+    def _report_lost(self, key: str) -> None:
+        if not self._has_lost_lease:
+            self._has_lost_lease = True
+            self.report("lease_lost", key)

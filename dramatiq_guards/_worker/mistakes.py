@@ -6,7 +6,7 @@ from dramatiq import Broker
 
 from .._config import values
 from .._config.settings import Settings
-from .._dramatiq.expiring_records import expiring_records
+from .._dramatiq.expiring_records import LONG_WAIT, expiring_records
 from .attempts import max_retries
 from .plan import Plan
 
@@ -19,8 +19,6 @@ _LIKELY_SECONDS = {
     "debounce": 100,
     "retry_until": 10_000,
 }
-#: A wait has no bound, so this stands for one. It covers a daily quota's backlog, or an outage over a weekend.
-_LONG_WAIT = 7 * values.DAY
 
 
 def likely_mistakes(broker: Broker, settings: Settings, plans: Sequence[Plan], callers_limiters: set[str]) -> list[str]:
@@ -74,7 +72,7 @@ def _longest_wait(plan: Plan) -> int:
     if all(demand.always_drops for demand in plan.demands.values()):
         return 0
     until = plan.options["retry_until"]
-    return min(until, _LONG_WAIT) if type(until) is int else _LONG_WAIT
+    return min(until, LONG_WAIT) if type(until) is int else LONG_WAIT
 
 
 def _records_that_expire_in_a_wait(broker: Broker, plans: Sequence[Plan]) -> Iterator[str]:

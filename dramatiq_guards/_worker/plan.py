@@ -10,11 +10,14 @@ from .._config.errors import ConfigurationError
 from .._config.keys import KeyPattern
 from .._config.options import Options
 from .._config.parameters import Parameters
+from .._config.policies import DROP
 from .._config.schema import ATTEMPT_OPTIONS, MESSAGE_OPTIONS, ORDER_OPTIONS, deadline
 from .._config.settings import Environment, Settings
-from .._dramatiq.neighbours import commits_in_hooks, time_limit_of
-from .._dramatiq.note import note_of
+from .._dramatiq.neighbours import time_limit_of
+from .._dramatiq.note import has_run, note_of
+from .._guards.circuit.demand import CircuitDemand
 from .._guards.demand import Demand
+from .._guards.unique.demand import UniqueDemand
 from .order import standing_reader
 
 
@@ -55,21 +58,26 @@ class Plan:
         self._retry_until = options.reader("retry_until", lambda value: None if value is None else deadline(value))
         self.enabled: bool = settings["enabled"]
         self.demands = {demand.kind.name: demand for demand in demands if self.enabled}
-        #: The demands that track a message from its send to its end.
-        self.trackers = {kind: demand for kind, demand in self.demands.items() if demand.tracks_messages}
+        self.unique = next((each for each in self.demands.values() if isinstance(each, UniqueDemand)), None)
+        self.circuit = next((each for each in self.demands.values() if isinstance(each, CircuitDemand)), None)
+        self._drops_at_quota = options["rate_limit_release"] is DROP
         self.guarded = self.enabled and bool(demands or ATTEMPT_OPTIONS & options.given.keys())
         self.time_limit = time_limit_of(actor)
-        self.commits_in_hooks = commits_in_hooks(actor.broker)
-        self.slow_run = next((demand.slow_run for demand in self.demands.values() if demand.slow_run), None)
         #: Whether its last message had to wait, in which case the next probably will.
         self.is_crowded = False
         self.has_deadline = self.guarded and options.is_on("retry_until")
 
     def for_message(self, message_options: Mapping[str, Any]) -> "Plan":
-        if not self.enabled or MESSAGE_OPTIONS.isdisjoint(message_options):
+        plan = self if MESSAGE_OPTIONS.isdisjoint(message_options) else self._with(message_options)
+        if plan._drops_at_quota and has_run(message_options):
+            # Its own run may have spent the quota, and a failure must not vanish with no dead letter.
+            return self._with({**message_options, "rate_limit_release": "wait"})
+        return plan
+
+    def _with(self, message_options: Mapping[str, Any]) -> "Plan":
+        if not self.enabled:
             return self
-        options = self.options
-        return Plan(self.actor, self._guards, options.settings, options.parameters, message_options)
+        return Plan(self.actor, self._guards, self.options.settings, self.options.parameters, message_options)
 
     def deadline(self, message: MessageProxy) -> int | None:
         until = self._retry_until(message) if self.has_deadline else None

@@ -1,7 +1,7 @@
 """The guard for circuits: which circuit a message needs, and what its exceptions mean for it."""
 
 from functools import partial
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from dramatiq import MessageProxy, RateLimitExceeded
 from dramatiq.middleware import TimeLimitExceeded
@@ -9,11 +9,11 @@ from dramatiq.middleware import TimeLimitExceeded
 from ..._config import values
 from ..._config.keys import PER_MESSAGE, KeyPattern, actor_scope, scoped_key, shared_key
 from ..._config.options import Options
-from ..._config.policies import DOUBLING, timed
+from ..._config.policies import DOUBLING, Timed, timed
 from ..._dramatiq.note import note_of
 from ..._lines.claims import Claim
-from ..demand import Demand, Judgement
-from ..kinds import Kind
+from ..demand import Demand
+from ..kinds import CIRCUIT
 
 
 class CircuitClaim(Claim, frozen=True, tag="circuit"):
@@ -29,11 +29,17 @@ class CircuitClaim(Claim, frozen=True, tag="circuit"):
     probe_after: int | None = None
 
 
-KIND = Kind(CircuitClaim.kind, "ThrottlesExceptions", ("exception", "exceptions")).register()
+class Judgement(NamedTuple):
+    """What a circuit makes of an actor's exception."""
+
+    action: Literal["count", "drop", "fail"]
+    key: str
+    backoff: Timed = 0
+    report: bool = False
 
 
 class CircuitDemand(Demand):
-    kind = KIND
+    kind = CIRCUIT
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
@@ -42,7 +48,8 @@ class CircuitDemand(Demand):
         self._threshold, self._decay = options["exception_threshold"], options["exception_decay"]
         self._rate = options["exception_rate"]
         self._probe_after = options.compiled("exception_probe_after", self._within_decay)
-        self.slow_run = options["exception_slow"]
+        #: A run that lasts longer than this counts as a failure.
+        self.slow_run: int | None = options["exception_slow"]
         self.spares_last_attempt = options["exception_backoff"] is DOUBLING
         key = options["exception_key"]
         self._per_message = key is PER_MESSAGE
@@ -65,7 +72,9 @@ class CircuitDemand(Demand):
             name = self._scope if value is None else shared_key(value)
         has_failed = "failing_since" in note_of(message.options)
         return [
-            CircuitClaim(KIND.key(name), True, self._threshold, self._decay, has_failed, self._rate, self._probe_after)
+            CircuitClaim(
+                CIRCUIT.key(name), True, self._threshold, self._decay, has_failed, self._rate, self._probe_after
+            )
         ]
 
     def judge(self, message: MessageProxy, claim: Claim, exception: BaseException) -> Judgement | None:

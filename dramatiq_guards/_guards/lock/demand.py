@@ -13,7 +13,7 @@ from ..._config.options import Options
 from ..._config.parameters import Reader, checked
 from ..._lines.claims import Claim
 from ..demand import Demand
-from ..kinds import Kind
+from ..kinds import LOCK
 
 
 class LockClaim(Claim, frozen=True, tag="lock"):
@@ -23,13 +23,11 @@ class LockClaim(Claim, frozen=True, tag="lock"):
     expire_after: int | None = None
 
 
-KIND = Kind(LockClaim.kind, "WithoutOverlapping", ("overlap",), "overlap", has_holders=True).register()
-
 Locks = Reader[list[LockClaim]]
 
 
 class LockDemand(Demand):
-    kind = KIND
+    kind = LOCK
 
     def __init__(self, options: Options) -> None:
         super().__init__(options, "overlap_release")
@@ -107,7 +105,7 @@ class LockDemand(Demand):
         return shared_key(text) if shared else scoped_key(self._scope, text)
 
     def _claim(self, name: str, limit: int) -> LockClaim:
-        return LockClaim(KIND.key(name), self.may_wait, limit, self._expire_after)
+        return LockClaim(LOCK.key(name), self.may_wait, limit, self._expire_after)
 
 
 def _listed(value: Any) -> list[Any]:

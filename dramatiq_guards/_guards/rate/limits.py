@@ -18,10 +18,10 @@ from ..._config.limits import Limit, LimiterName, Limits, cost, limits
 from ..._config.parameters import CallParameters, Parameters, Reader, checked
 from ..._config.settings import Settings
 from ..._lines.claims import Claim
-from ..kinds import Kind
+from ..kinds import RATE
 from .claim import RateClaim, Rule
 
-KIND = Kind(RateClaim.kind, "RateLimited", ("ratelimit", "limit", "quota"), "limit_exceeded").register()
+KIND = RATE
 
 Claims = Reader[list[Claim]]
 

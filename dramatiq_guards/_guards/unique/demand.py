@@ -20,13 +20,9 @@ from ..._lines.claims import Claim
 from ..._lines.store import Store
 from ..._store.runner import FORMAT
 from ..demand import Demand, Return, Sending
-from ..kinds import Kind
+from ..kinds import UNIQUE as KIND
 from .keys import all_arguments, unambiguous
 from .sends import NewSend, Send, Sends, Sequel, Unique, UniqueClaim
-
-KIND = Kind(
-    UniqueClaim.kind, "Unique", ("debounce",), has_holders=True, asleep_text="holds it until its sends have paused"
-).register()
 
 #: The default of ``debounce_max_wait``, in quiet periods.
 _QUIET_PERIODS = 10
@@ -48,7 +44,7 @@ class Stamp(Struct, array_like=True, omit_defaults=True):
 
 class UniqueDemand(Demand):
     kind = KIND
-    tracks_messages = spares_last_attempt = True
+    spares_last_attempt = True
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
