@@ -242,9 +242,7 @@ def operations(id, tenant):
             ("/do/set", {"key": "api", "value": "1/day; 8/day"}),
             lambda control: control.set("api", "1/day; 8/day"),
         ),
-        "`purge KEY`": Operation(
-            ("purge", key, "--yes"), ("/do/purge", on_key | {"confirmed": "yes"}), lambda control: control.purge(key)
-        ),
+        "`purge KEY`": Operation(("purge", key, "--yes"), ("/do/purge", on_key), lambda control: control.purge(key)),
         "`purge --arg`": Operation(
             ("purge", "--arg", f"tenant={other}", "--yes"), None, lambda control: control.purge(args={"tenant": other})
         ),
@@ -259,7 +257,10 @@ def run_command(workers, name, *arguments):
 def ask_page(broker, address, fields):
     page = Client(web.app(broker, authorize=lambda request: "steer"))
     if address.startswith("/do/"):
-        response = page.post(address, data=fields, headers={"Sec-Fetch-Site": "same-origin"})
+        headers = {"Sec-Fetch-Site": "same-origin"}
+        response = page.post(address, data=fields, headers=headers)
+        for step in response.json.get("steps", []):
+            response = page.post(address, data=fields | step | {"confirmed": "yes"}, headers=headers)
     else:
         response = page.get(address, query_string=fields)
     assert response.status_code == 200, response.text

@@ -3,15 +3,19 @@
 import re
 import shutil
 import threading
+import time
+from types import SimpleNamespace
 
+import dramatiq
 import pytest
 from support import wait_until
 from support.on_call import ODD_TENANT, troubled_app
+from support.servers import RabbitServer
 from werkzeug import Response
 from werkzeug.middleware.dispatcher import DispatcherMiddleware
 from werkzeug.serving import make_server
 
-from dramatiq_guards import web
+from dramatiq_guards import Control, Limit, install, web
 
 pytestmark = pytest.mark.browser
 
@@ -36,9 +40,24 @@ def browser():
 @pytest.fixture
 def app(on_redis, cleanup):
     app = troubled_app(on_redis, cleanup)
-    app.role = "steer"
-    mounted = {"/ops/guards": web.app(app.broker, authorize=lambda request: app.role)}
-    app.address = serve(cleanup, DispatcherMiddleware(Response(status=404), mounted)) + "/ops/guards/"
+    return mount(app, cleanup)
+
+
+def mount(app, cleanup):
+    """Each reply is held back for ``app.delay`` seconds, and ``app.posts`` has the action of each post."""
+    app.role, app.delay, app.posts = "steer", 0, []
+    guards = web.app(app.broker, authorize=lambda request: app.role)
+
+    def site(environ, start_response):
+        if app.role == "signed out":
+            return Response(status=302, headers={"Location": "/ops/guards/sign-in"})(environ, start_response)
+        if environ["REQUEST_METHOD"] == "POST":
+            app.posts.append(environ["PATH_INFO"].removeprefix("/do/"))
+        reply = guards(environ, start_response)
+        time.sleep(app.delay)
+        return reply
+
+    app.address = serve(cleanup, DispatcherMiddleware(Response(status=404), {"/ops/guards": site})) + "/ops/guards/"
     return app
 
 
@@ -135,7 +154,9 @@ def test_reset_and_release(app, page):
     press(page, "Reset")
     press(page, "Reset", "dialog")
     wait_until(lambda: app.ran.count("acme") == 4)
+    wait_until(lambda: app.control.count("crm:acme") == 3)
     press(page, "Release")
+    press(page, "Release", "dialog")
     notice(page).to_have_text("Released 3 messages to the broker.")
 
 
@@ -143,6 +164,7 @@ def test_set_a_whole_limiter_and_end_that_from_the_overview(app, page):
     open_key(page, "crm:acme")
     page.get_by_role("link", name="All of crm").click()
     expect(page.locator(".keys .key")).to_have_text(["crm:acme", f"crm:{ODD_TENANT}"])
+    expect(page.locator(".tile", has_text="Waiting on all its keys").locator("dd")).to_have_text("7")
     page.wait_for_load_state()
     page.get_by_label("New limit").fill("lots")
     press(page, "Set")
@@ -172,6 +194,7 @@ def test_a_key_leads_to_its_messages_and_a_search_finds_one(app, page):
     press(page, "Purge")
     press(page, "Purge", "dialog")
     expect(page.locator("main")).to_contain_text("waits for a guard. It may be in its queue")
+    expect(page.get_by_role("heading", level=1)).to_have_text("This message is not waiting now")
     assert app.control.count("crm:acme") == 4 and app.control.why(second.id).ahead == 1
 
 
@@ -238,3 +261,174 @@ def test_a_phone_in_dark_mode(app, page):
     page.goto(f"{app.address}?q={next(app.control.list(actor='mail')).id}")
     expect(page.get_by_text("Last exception: ConnectionError: <b>no route</b>")).to_be_visible()
     assert page.evaluate("document.documentElement.scrollWidth") == 320
+
+
+def settled(page):
+    """Waits until the page has shown what the last action did."""
+    notice(page).not_to_contain_text("Working")
+    expect(page.locator("main[aria-disabled]")).to_have_count(0)
+
+
+def click_twice(page, name, between=lambda: None):
+    """A double click, whose second half lands on whatever is there by then."""
+    page.get_by_role("button", name=name, exact=True).first.hover()
+    for count in (1, 2):
+        page.mouse.down(click_count=count)
+        page.mouse.up(click_count=count)
+        between()
+
+
+def test_purge_deletes_only_what_it_counted(app, page):
+    open_key(page, "crm:acme")
+    press(page, "Purge")
+    expect(page.get_by_role("dialog")).to_contain_text("Delete 5 messages")
+    later = {app.sync.send("acme").message_id for _ in range(4)}
+    wait_until(lambda: app.control.count("crm:acme") == 9)
+    press(page, "Purge", "dialog")
+    notice(page).to_have_text("Purged 5 messages.")
+    assert {each.id for each in app.control.list("crm:acme")} == later
+
+
+def test_a_long_line_is_purged_in_several_requests(app, page, monkeypatch):
+    monkeypatch.setattr("dramatiq_guards._ops.page.actions._IDS_AT_ONCE", 2)
+    open_key(page, "crm:acme")
+    press(page, "Purge")
+    expect(page.get_by_role("dialog")).to_contain_text("Delete 5 messages")
+    app.control.purge(ids=next(app.control.list("crm:acme")).id)
+    press(page, "Purge", "dialog")
+    notice(page).to_have_text("Purged 4 messages. 1 of those counted no longer waited.")
+    assert len(app.posts) == 4
+
+
+def test_a_double_click_on_a_tenants_button_leaves_its_limiter_alone(app, page):
+    def the_limiters_button_appears():
+        expect(page.locator(".alert").first).to_contain_text("for all")
+        settled(page)
+
+    app.control.set("crm", "1/h")
+    app.control.set("crm:acme", "2/h")
+    open_key(page, "crm:acme")
+    click_twice(page, "End override", the_limiters_button_appears)
+    assert app.posts == ["unset"] and app.control.summary().overrides == 1
+    app.control.pause("crm", "1h")
+    app.control.pause("crm:acme")
+    expect(page.locator(".alert").first).to_contain_text("until it is resumed")
+    click_twice(page, "Resume", the_limiters_button_appears)
+    assert app.posts == ["unset", "resume"] and app.control.describe("crm")[0].paused
+
+
+def test_the_focus_stays_in_the_page_when_its_button_goes(app, page):
+    app.control.pause("crm:acme")
+    page.get_by_role("button", name="Resume").focus()
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("button", name="Resume")).to_have_count(0)
+    expect(page.locator("main")).to_be_focused()
+
+
+@pytest.mark.parametrize("delay", [0, 0.5])
+def test_enter_twice_makes_one_timed_pause(app, page, delay):
+    open_key(page, "crm:acme")
+    app.delay = delay
+    page.get_by_label("Pause for").fill("10m")
+    page.keyboard.press("Enter")
+    if not delay:
+        notice(page).to_contain_text("Paused")
+        settled(page)
+    page.keyboard.press("Enter")
+    expect(page.locator(".alert")).to_contain_text("Paused")
+    settled(page)
+    assert app.posts == ["pause"] and app.control.describe("crm:acme")[0].paused_for
+
+
+def test_a_button_after_signing_out_says_so(app, page):
+    open_key(page, "crm:acme")
+    app.role = "signed out"
+    press(page, "Pause")
+    notice(page).to_contain_text("Nothing was done. You no longer have access")
+
+
+def test_a_search_for_an_id_shows_the_message_once_it_waits(app, page):
+    message = app.sync.message("acme")
+    page.goto(f"{app.address}?q={message.message_id}")
+    app.broker.enqueue(message)
+    expect(page.locator(".lead")).to_contain_text("It waits for the quota crm:acme")
+    assert page.url == f"{app.address}message?id={message.message_id}"
+    page.keyboard.type("/new")
+    expect(page.get_by_role("searchbox")).to_have_value("new")
+
+
+def test_the_trend_is_the_recent_one(app, page):
+    chart = row(page, "crm:acme").get_by_role("img")
+    for _ in range(30):
+        app.sync.send("acme")
+    expect(row(page, "crm:acme").locator("[data-label=Waiting]")).to_have_text("35")
+    expect(chart).to_have_accessible_name("Trend: growing")
+    app.control.purge(ids=[each.id for each in app.control.list("crm:acme", limit=29)])
+    expect(chart).to_have_accessible_name("Trend: shrinking")
+
+
+class TestOnRabbitMQ:
+    """Two worker processes, and every reply takes half a second."""
+
+    @pytest.fixture
+    def app(self, fleet, redis_server, cleanup):
+        from dramatiq.brokers.rabbitmq import RabbitmqBroker
+
+        source = """
+            broker = make_broker(limiters={"crm": Limit("2/hour", by="{tenant}")})
+
+            @dramatiq.actor(rate_limit="crm")
+            def sync(tenant, number):
+                record("run", number=number)
+        """
+        rabbit = cleanup.enter_context(RabbitServer())
+        workers = fleet(source, rabbit.url, DRAMATIQ_GUARDS_REDIS_URL=redis_server.url)
+        workers.start(2, 2)
+        broker = RabbitmqBroker(url=rabbit.url)
+        cleanup.callback(broker.close)
+        install(broker, url=redis_server.url, limiters={"crm": Limit("2/hour", by="{tenant}")})
+        sync = dramatiq.actor(lambda tenant, number: None, actor_name="sync", rate_limit="crm", broker=broker)
+        app = mount(SimpleNamespace(broker=broker, sync=sync, workers=workers, control=Control(broker)), cleanup)
+        for number in range(12):
+            sync.send("acme", number)
+        wait_until(lambda: app.control.count() == 10)
+        app.delay = 0.5
+        return app
+
+    def test_each_button_does_once_what_it_showed(self, app, page):
+        open_key(page, "crm:acme")
+        click_twice(page, "Pause")
+        expect(page.locator(".alert")).to_contain_text("until it is resumed")
+        settled(page)
+        page.get_by_label("New limit").fill("3/h")
+        click_twice(page, "Set")
+        notice(page).to_contain_text("is set to 3/h")
+        settled(page)
+        click_twice(page, "Resume")
+        app.workers.wait_for("run", 3)
+        settled(page)
+        click_twice(page, "End override")
+        notice(page).to_contain_text("Ended the override")
+        press(page, "Reset")
+        expect(page.get_by_role("dialog")).to_contain_text("Reset crm:acme?")
+        page.locator("dialog").get_by_role("button", name="Reset").dblclick()
+        app.workers.wait_for("run", 5)
+
+        press(page, "Release")
+        press(page, "Release", "dialog")
+        notice(page).to_have_text("Released 7 messages to the broker.")
+        wait_until(lambda: app.control.count() == 7)
+        settled(page)
+
+        click_twice(page, "Purge")
+        page.locator("main").get_by_role("button", name="Reset").dispatch_event("click")
+        expect(page.get_by_role("dialog")).to_contain_text("Delete 7 messages of crm:acme")
+        for number in (100, 101):
+            app.sync.send("acme", number)
+        wait_until(lambda: app.control.count() == 9)
+        press(page, "Purge", "dialog")
+        notice(page).to_have_text("Purged 7 messages.")
+        assert app.posts == ["pause", "set", "resume", "unset", *["reset"] * 2, *["release"] * 2, *["purge"] * 2]
+        app.control.set("crm", "99/h")
+        runs = app.workers.wait_for("run", 7)
+        assert sorted(run["number"] for run in runs[5:]) == [100, 101] and app.control.count() == 0

@@ -1,7 +1,9 @@
 """The page over HTTP. tests/test_browser.py uses it in a browser."""
 
+import re
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -38,7 +40,7 @@ def test_authorize_is_required_and_must_give_a_role(app):
         client(app, True).get("/")
 
 
-@pytest.mark.parametrize("path", ["/", "/key?key=crm&guard=rate", "/static/page.js", "/nowhere"])
+@pytest.mark.parametrize("path", ["/", "/key?key=crm&guard=rate", "/static/page.js", "/metrics", "/nowhere"])
 def test_without_a_role_nothing_is_shown(app, path):
     response = client(app, None).get(path)
     assert (response.status_code, response.text) == (403, "You have no access to this page.")
@@ -125,13 +127,152 @@ def test_every_sort_of_key_and_message_has_a_page(start):
 
 def test_open_pages_share_one_reading_until_something_is_changed(app, redis_server, monkeypatch):
     page = client(app)
-    monkeypatch.setattr("dramatiq_guards._ops.page.readings._SHORTEST_LIFE", 30)
+    monkeypatch.setattr("dramatiq_guards._ops.page.views._SHORTEST_LIFE", 30)
     assert "Nothing is waiting" in page.get("/").text
     redis_server.client.config_resetstat()
     assert all(page.get("/").status_code == 200 for _ in range(9))
     assert "cmdstat_evalsha" not in redis_server.client.info("commandstats")
     page.post("/do/pause", data={"key": "crm"}, headers=FROM_THE_PAGE)
     assert "is paused until it is resumed" in page.get("/").text
+
+
+def press(page, action, **fields):
+    return page.post(f"/do/{action}", data=fields, headers=FROM_THE_PAGE)
+
+
+def form_of(html, action):
+    form = re.search(rf'<form[^>]*/do/{action}".*?</form>', html, re.S)[0]
+    return dict(re.findall(r'name="(\w+)" value="(.*?)"', form))
+
+
+@pytest.fixture
+def tenants(start):
+    """``send`` gives each tenant one message."""
+    guards = start(limiters={"crm": Limit("1/hour", by="{tenant}")})
+    sync = dramatiq.actor(lambda tenant: None, actor_name="sync", rate_limit="crm")
+    guards.send = lambda *tenants: [(sync.send(tenant), guards.run_due()) for tenant in tenants]
+    return guards
+
+
+def test_a_request_that_is_sent_again_does_nothing_in_any_process(tenants):
+    tenants.send(*"aaaa")
+    answers = []
+    for _ in range(2):
+        answers.append(press(client(tenants), "reset", key="crm:a", confirmed="yes", token="1").json)
+        tenants.run_due()
+    assert tenants.control.count() == 2 and answers == [{"done": "Reset RateLimited crm:a."}] * 2
+
+
+def test_a_purge_works_on_a_store_that_is_full(on_redis, cleanup, redis_server):
+    app = troubled_app(on_redis, cleanup)
+    redis_server.client.config_set("maxmemory", 1)
+    cleanup.callback(redis_server.client.config_set, "maxmemory", 0)
+    (step,) = press(client(app), "purge", key="crm:acme").json["steps"]
+    assert press(client(app), "purge", key="crm:acme", confirmed="yes").status_code == 400
+    answer = press(client(app), "purge", key="crm:acme", confirmed="yes", token="1", **step)
+    assert answer.json["done"] == "Purged 5 messages."
+
+
+@pytest.mark.parametrize(
+    "action, seen, since",
+    [
+        ("resume", ("pause", "crm:a", "5m"), ("pause", "crm:a")),
+        ("resume", ("pause", "crm:a", "5m"), ("pause", "crm:a", "1h")),
+        ("unset", ("set", "crm:a", "5/h"), ("set", "crm:a", "2/h")),
+    ],
+)
+def test_a_button_does_not_end_what_someone_else_began_since(tenants, action, seen, since):
+    def after(method, *arguments):
+        getattr(tenants.control, method)(*arguments)
+        return form_of(client(tenants).get("/").text, action)
+
+    stale, fresh = after(*seen), after(*since)
+    assert press(client(tenants), action, **stale).status_code == 409 and tenants.control.summary().unusual
+    assert press(client(tenants), action, **fresh).status_code == 200 and not tenants.control.summary().unusual
+
+
+def test_resuming_a_limiter_leaves_a_tenants_own_pause(tenants):
+    tenants.control.pause("crm")
+    tenants.control.pause("crm:a", "1h")
+    press(client(tenants), "resume", **form_of(client(tenants).get("/key?guard=rate&key=crm").text, "resume"))
+    assert [row.key for row in tenants.control.summary().unusual] == ["crm:a"]
+
+
+def test_an_address_means_one_key(tenants):
+    tenants.send("acme", "acme")
+    page = client(tenants)
+    html = page.get("/key", query_string={"guard": "RateLimited", "key": "crm:acme "}).text
+    assert "No message waits" in html and "&#34;crm:acme &#34;" in html
+    press(page, "pause", **form_of(html, "pause"))
+    assert [row.key for row in tenants.control.summary().unusual] == ["crm:acme "]
+
+
+@pytest.mark.parametrize("text, key", [("CR", "crm"), ("idle", "crm:idle"), ("crm:idle", "crm:idle")])
+def test_a_search_finds_an_idle_limiter_or_tenant(tenants, text, key):
+    assert re.findall(r'class="key"[^>]*>(.*?)<', client(tenants).get("/", query_string={"q": text}).text) == [key]
+
+
+def test_a_shortened_name_shows_its_end(tenants):
+    tenants.send(*["x" * 130 + "/north", "x" * 130 + "/south"] * 2)
+    assert sorted(re.findall(r"ends in …x+/(\w+)", client(tenants).get("/").text)) == ["north", "south"]
+
+
+def test_a_limiters_total_counts_the_keys_that_are_not_listed(tenants):
+    tenants.control.pause("crm")
+    tenants.send(*range(53))
+    assert "all its keys</dt><dd><span>53<" in client(tenants).get("/key?guard=rate&key=crm").text
+
+
+def test_what_is_left_out_of_the_alerts_is_counted_and_can_be_shown(tenants):
+    for tenant in range(14):
+        tenants.control.pause(f"crm:{tenant}")
+    few, every = (client(tenants).get(path).text for path in ("/", "/?all=1"))
+    assert (few.count(">Resume<"), every.count(">Resume<")) == (10, 14)
+    assert "4 more paused" in few and "more paused" not in every
+
+
+def test_the_gauges_say_with_no_worker_when_one_is_needed(on_redis):
+    app = on_redis()
+    job = dramatiq.actor(lambda: None, actor_name="job", rate_limit="1/hour")
+
+    def waiting_and_due():
+        return re.findall(r'messages_\w+\{actor_name="job"\} (\d+)', client(app, "view").get("/metrics").text)
+
+    assert waiting_and_due() == ["0", "0"]
+    for _ in range(4):
+        job.send()
+    app.work()
+    wait_until(lambda: waiting_and_due() == ["3", "0"])
+    app.stop()
+    app.control.set("@job", "1/s")
+    wait_until(lambda: waiting_and_due() == ["3", "1"])
+
+
+@pytest.mark.newest_only
+def test_a_killed_workers_gauges_do_not_outlast_a_restart(fleet, tmp_path, cleanup):
+    source = """
+        from dramatiq.middleware.prometheus import Prometheus
+
+        broker = make_broker()
+        broker.add_middleware(Prometheus())
+        job = dramatiq.actor(lambda: None, actor_name="job", rate_limit="1/hour")
+    """
+    port, http = free_port(), cleanup.enter_context(httpx.Client(trust_env=False))
+    workers = fleet(
+        source, dramatiq_prom_host="127.0.0.1", dramatiq_prom_port=str(port), dramatiq_prom_db=str(tmp_path / "metrics")
+    )
+
+    def serves(count):
+        with suppress(httpx.TransportError):
+            return f'messages_waiting{{actor_name="job"}} {count}.0' in http.get(f"http://127.0.0.1:{port}").text
+
+    group = workers.start(1, 1)
+    workers.run("for _ in range(6): job.send()")
+    wait_until(lambda: serves(5), interval=0.3)
+    workers.kill(group)
+    workers.run("Control(broker).purge()")
+    workers.start(1, 1)
+    wait_until(lambda: serves(0), interval=0.3)
 
 
 def test_a_store_that_is_down_is_one_plain_message(on_redis):

@@ -157,7 +157,8 @@ def test_prometheus_serves_the_guards_metrics_and_counts_no_release_as_an_error(
         return expected <= set(lines) and all(0 < ages.get(name, 0) < 180 for name in growing) and lines
 
     lines = wait_until(complete_page, interval=0.3)
-    (rules,) = re.findall(r"```yaml(.*?)```", (Path(__file__).parent.parent / "docs/monitoring.md").read_text(), re.S)
+    manual = (Path(__file__).parent.parent / "docs/monitoring.md").read_text()
+    rules = "".join(re.findall(r"```yaml(.*?)```", manual, re.S))
     assert set(re.findall(r"dramatiq_guards_\w+", rules)) < {re.split("[{ ]", line)[0] for line in lines}
     assert not [line for line in lines if "key=" in line]
     assert [line for line in lines if line.startswith("dramatiq_message_errors_total")] == [

@@ -1,19 +1,23 @@
 """An operator's view of a broker's guards, and the ways to steer them."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from itertools import islice, starmap
 
 from dramatiq import Broker
 from typing_extensions import Unpack
 
 from .._config import values
+from .._config.keys import one_line, printable
 from .._config.values import Duration
 from .._lines.operator import Operator
 from .._worker.guard import gate_of
 from . import removal
 from .explain import Explanation, explain
 from .keys import (
+    ExactKey,
     is_below,
+    is_in,
     is_scope,
     kinds_of,
     possible_keys,
@@ -31,6 +35,8 @@ from .survey import Search, Summary, summarize, survey
 # Inside the class, `list` is a method.
 Rows = list[KeyStatus]
 Ids = list[str]
+#: How many characters of a shortened value's end are shown.
+_ENDING = 32
 
 
 class Control:
@@ -42,6 +48,7 @@ class Control:
 
     def __init__(self, broker: Broker) -> None:
         self._gate = gate_of(broker)
+        self._ending = lru_cache(maxsize=1000)(self._read_ending)
 
     @property
     def _operator(self) -> Operator:
@@ -78,6 +85,18 @@ class Control:
             rows += survey(self._operator, Search(kinds_of(guard), scope=scope), limit)
         return rows
 
+    def ending(self, row: KeyStatus) -> str | None:
+        """How the value in a shortened key ends. The store lacks that, so only a waiting message can tell."""
+        return self._ending(row.key, row.guard) if row.waiting and "\\#" in row.key else None
+
+    def _read_ending(self, key: str, guard: str) -> str | None:
+        for message in self.list(ExactKey(key), guard=guard, show_args=True, limit=1, most_examined=0):
+            for text in _texts_in([message.args, message.kwargs]):
+                # Both end in a digest of the whole value.
+                if "\\#" in (shortened := printable(text)) and shortened[-_ENDING:] == key[-_ENDING:]:
+                    return one_line(text[-_ENDING:])
+        return None
+
     def why(self, message_id: str) -> MessageStatus:
         """What holds one message, how many are ahead of it, and when it should start."""
         return message_status(self._operator, str(message_id))
@@ -107,6 +126,12 @@ class Control:
         # Waiters of format 1 are only in the keys' totals, until a worker, a purge or a release has moved them.
         held = [] if selection.has_filters else self._operator.describe(selection.keys or [])
         return max(found, sum(state.waiting for state in held))
+
+    def count_held(self, limiter: str, *, guard: str | None = None) -> int:
+        """How many wait on all the keys of a limiter or an actor, as ``status`` counts them."""
+        scopes = resolve(self._gate, limiter, guard)
+        lines = {key: count for scope in scopes for key, count in self._operator.list_blocked_keys(scope)}
+        return sum(count for key, count in lines.items() if any(is_in(key, scope) for scope in scopes))
 
     def find(self, key: str | None = None, *, progress: Progress | None = None, **filters: Unpack[Filters]) -> Ids:
         """The ids of what ``purge`` or ``release`` would take now. As their ``found``, they keep it to just those."""
@@ -203,6 +228,14 @@ class Control:
         self._operator.wake(keys)
         for scope in filter(is_scope, keys):
             self._operator.wake(_below(scope, (each for each, _ in self._operator.list_blocked_keys(scope))))
+
+
+def _texts_in(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts_in(item)
 
 
 def _below(scope: str, keys: Iterable[str]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -11,9 +12,45 @@ from rich.live import Live
 
 from .. import wording
 from ..control import Control
-from .options import TABLE_ROWS, dry_run_option, filter_options, guard_option, json_option, limit_option
-from .output import console, json_text, print_json_rows, print_lines, progress_bar
-from .tables import explanation_tables, list_line, message_line, message_table, status_table
+from . import output
+from .output import console, json_text, print_lines, progress_bar
+
+TABLE_ROWS = 40
+
+limit_option = click.option(
+    "--limit", "-n", type=click.IntRange(min=1), help=f"The most rows [{TABLE_ROWS}, or all with --json]."
+)
+guard_option = click.option("--guard", "-g", help="Only this guard, such as rate, lock or circuit.")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON. Times are in milliseconds.")
+dry_run_option = click.option("--dry-run", is_flag=True, help="Only count the messages.")
+
+
+def _arguments(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
+    arguments: dict[str, str] = {}
+    for name, equals, value in (each.partition("=") for each in given):
+        if not equals:
+            raise click.BadParameter("write it as name=value.")
+        if arguments.setdefault(name.strip(), value) != value:
+            raise click.BadParameter(f"{name!r} is given twice, and no message has both values.")
+    return arguments
+
+
+def _ids(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> tuple[str, ...] | None:
+    """An empty list of ids would select no message."""
+    return given or None
+
+
+def filter_options(command: Callable[..., None]) -> Callable[..., None]:
+    """KEY, and the ``Filters`` of ``Control``."""
+    for add in (
+        click.option("--id", "ids", multiple=True, callback=_ids, help="Only this message. It may be repeated."),
+        click.option("--arg", "args", multiple=True, callback=_arguments, help="Only with this argument: name=value."),
+        click.option("--actor", "-a", help="Only this actor's messages."),
+        guard_option,
+        click.argument("key", required=False),
+    ):
+        command = add(command)
+    return command
 
 
 @click.command()
@@ -23,34 +60,42 @@ from .tables import explanation_tables, list_line, message_line, message_table, 
 @limit_option
 @json_option
 @click.option("--watch", "-w", is_flag=True, help="Refresh every second, until Ctrl-C.")
-def status(control: Control, as_json: bool, watch: bool, limit: int | None, **filters: Any) -> None:
+def status(
+    control: Control, guard: str | None, key: str, blocked: bool, limit: int | None, as_json: bool, watch: bool
+) -> None:
     """Show the active keys, the most blocked first."""
 
     def table() -> RenderableType:
         most = limit or TABLE_ROWS
-        rows = control.status(limit=most + 1, **filters)
-        return status_table(rows[:most], more=len(rows) > most, filtered=any(filters.values()))
+        if key.strip() and not blocked:
+            rows = control.search(key, guard=guard, limit=most + 1)
+        else:
+            rows = control.status(guard=guard, key=key, blocked=blocked, limit=most + 1)
+        if not rows:
+            return "No active key matches." if guard or key or blocked else "No key is active, and nothing is waiting."
+        return output.status_table(rows[:most], control.ending, more=len(rows) > most)
 
-    if not as_json and not watch:
-        console().print(table())
-    elif not as_json:
+    if as_json:
+        with suppress(KeyboardInterrupt):
+            while True:
+                click.echo(json_text(control.status(guard=guard, key=key, blocked=blocked, limit=limit)))
+                if not watch:
+                    return
+                time.sleep(1)
+    elif watch:
         with suppress(KeyboardInterrupt), Live(table(), console=console(), auto_refresh=False) as live:
             while True:
                 time.sleep(1)
                 live.update(table(), refresh=True)
     else:
-        click.echo(json_text(control.status(limit=limit, **filters)))
-        with suppress(KeyboardInterrupt):
-            while watch:
-                time.sleep(1)
-                click.echo(json_text(control.status(limit=limit, **filters)))
+        console().print(table())
 
 
 @click.command()
 def check(control: Control) -> None:
     """Validate the options, and show where each came from."""
     explanation = control.check()
-    console().print(explanation_tables(explanation))
+    console().print(output.explanation_tables(explanation))
     if not explanation.actors:
         raise click.ClickException(
             "No guarded actor was found, so nothing was checked. "
@@ -68,7 +113,7 @@ def why(control: Control, message_id: str, as_json: bool) -> None:
     if as_json:
         click.echo(json_text(message))
     else:
-        console().print(message_table(message))
+        console().print(output.message_table(message, control.ending))
 
 
 @click.command("list")
@@ -79,13 +124,15 @@ def why(control: Control, message_id: str, as_json: bool) -> None:
 def list_messages(control: Control, limit: int | None, as_json: bool, **filters: Any) -> None:
     """List the waiting messages that need KEY. Without KEY, all of them."""
     if as_json:
-        print_json_rows(control.list(limit=limit, **filters))
+        output.print_json_rows(control.list(limit=limit, **filters))
         return
     most, shown = limit or TABLE_ROWS, 0
     for shown, message in enumerate(control.list(limit=most + 1, **filters), 1):
         if shown == 1:
-            click.secho(list_line("Id", "Waited", "Actor", "Held by"), bold=True)
-        click.echo(message_line(message) if shown <= most else "There are more: use a filter, --limit or --json.")
+            click.secho(output.list_line("Id", "Waited", "Actor", "Held by"), bold=True)
+        click.echo(
+            output.message_line(message) if shown <= most else "There are more: use a filter, --limit or --json."
+        )
     if not shown:
         click.echo("No waiting message matches.")
 

@@ -1,97 +1,97 @@
-"""What the page's buttons do. Each is one call to ``Control``."""
+"""What the page's buttons do. Each carries what the operator saw, and reaches no further than that."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
+from typing import Any
 
 from werkzeug.datastructures import MultiDict
-from werkzeug.exceptions import BadRequest
+from werkzeug.exceptions import BadRequest, Conflict
 
 from .. import wording
 from ..control import Control
-from ..selection import Filters
-from ..wording import counted
+from ..keys import ExactKey
+from ..status import KeyStatus
+from ..wording import counted, key_text
+
+ACTIONS = ("pause", "resume", "set", "unset", "reset", "release", "purge")
+#: These cannot be undone.
+ASK_FIRST = ("reset", "release", "purge")
+#: The browser sends back the ids that were counted, so many in each request. Servers limit a form's size and time.
+_IDS_AT_ONCE = 2000
 
 
-class Form:
-    """What a button sends. Reading a field that it must have and does not is a bad request."""
-
-    def __init__(self, fields: MultiDict[str, str]) -> None:
-        self._fields = fields
-        self.guard = fields.get("guard") or None
-        self.duration = fields.get("duration", "").strip() or None
-        self.value = fields.get("value", "")
-        self.message_id = fields.get("id") or None
-        self.subject = self.message_id or self.key
-
-    @property
-    def key(self) -> str:
-        if not (key := self._fields.get("key")):
-            raise BadRequest("The request names no key.")
-        return key
-
-    @property
-    def selected_key(self) -> str | None:
-        return None if self.message_id else self.key
-
-    @property
-    def filters(self) -> Filters:
-        return Filters(guard=self.guard, ids=self.message_id)
+def state_of(row: KeyStatus, action: str) -> str:
+    """What the action would end or replace. A form sends it back as ``seen``."""
+    if action == "resume":
+        return str(row.paused_for or math.inf)
+    if action == "reset":
+        return "open" if row.circuit in ("open", "probing") else ""
+    return row.override.value if row.override and action in ("set", "unset") else ""
 
 
-@dataclass(frozen=True)
 class Action:
-    #: Makes the change, and says what it did.
-    perform: Callable[[Control, Form], list[str]]
-    #: For a change that cannot be undone, the question to ask first.
-    question: Callable[[Control, Form], str] | None = None
+    """One press of a button, on a key or on a message."""
 
+    def __init__(self, control: Control, name: str, form: MultiDict[str, str]) -> None:
+        self._control, self._name, self._form = control, name, form
+        self._key, self._guard = ExactKey(form.get("key", "")), form.get("guard") or None
+        self._id = form.get("id") if name in ("release", "purge") else None
+        self._duration = form.get("duration", "").strip() or None
+        self.subject = self._id or self._key
+        if not self.subject:
+            raise BadRequest("The request names no key.")
 
-def _pause(control: Control, form: Form) -> list[str]:
-    return wording.pause_outcomes(control.pause(form.key, form.duration, guard=form.guard))
+    def question(self) -> dict[str, Any]:
+        """What to ask, and the fields to add to the form for each request that follows a yes."""
+        if self._name == "reset":
+            row, *below = self._control.describe(self._key, guard=self._guard, limit=1)
+            text = f"Reset {'all the keys of ' if below else ''}{key_text(self._key)}? {wording.reset_text(row)}"
+            return {"question": f"{text} Waiting messages may start at once.", "steps": [{}]}
+        ids = self._control.find(None if self._id else self._key, guard=self._guard, ids=self._id)
+        if not ids:
+            return {"done": f"There is no waiting message to {self._name}."}
+        what = f"the message {self._id}" if self._id else f"{counted(len(ids), 'message')} of {key_text(self._key)}"
+        text = f"Delete {what} for good?" if self._name == "purge" else f"Send {what} back to the broker?"
+        note = "" if self._id else " This includes any that another key holds now, and none that come later."
+        batches = (ids[first : first + _IDS_AT_ONCE] for first in range(0, len(ids), _IDS_AT_ONCE))
+        return {"question": text + note, "steps": [{"found": "\n".join(batch)} for batch in batches]}
 
+    def perform(self) -> dict[str, Any]:
+        if self._name in ("release", "purge"):
+            return self._remove()
+        if "seen" in self._form and self._name != "pause" and self._has_changed():
+            raise Conflict(f"{key_text(self._key)} has changed since you saw it, so nothing was done. Look again.")
+        return {"done": " ".join(self._steer()) or "Nothing changed."}
 
-def _resume(control: Control, form: Form) -> list[str]:
-    return wording.resume_outcomes(form.key, control.resume(form.key, guard=form.guard))
+    def _steer(self) -> list[str]:
+        control, key, guard = self._control, self._key, self._guard
+        match self._name:
+            case "pause":
+                return wording.pause_outcomes(control.pause(key, self._duration, guard=guard))
+            case "resume":
+                # A tenant's own pause has its own button.
+                return wording.resume_outcomes(key, control.resume(key, guard=guard, its_keys_too=False))
+            case "set":
+                return wording.set_outcomes(control.set(key, self._form.get("value", ""), self._duration, guard=guard))
+            case "unset":
+                return wording.unset_outcomes(key, control.unset(key, guard=guard))
+        return wording.reset_outcomes(control.reset(key, guard=guard))
 
+    def _remove(self) -> dict[str, Any]:
+        """``taken`` and ``gone`` add up over the requests of one press."""
+        if not (ids := self._form.get("found", "").splitlines()):
+            raise BadRequest("The request does not say which messages were counted. Reload the page.")
+        count = (self._control.purge if self._name == "purge" else self._control.release)(found=ids)
+        taken = self._form.get("taken", 0, int) + count
+        gone = self._form.get("gone", 0, int) + len(ids) - count
+        text = ("Purged {}." if self._name == "purge" else "Released {} to the broker.").format(
+            counted(taken, "message")
+        )
+        text += f" {gone:,} of those counted no longer waited." if gone else ""
+        return {"done": text, "totals": {"taken": taken, "gone": gone}}
 
-def _set(control: Control, form: Form) -> list[str]:
-    return wording.set_outcomes(control.set(form.key, form.value, form.duration, guard=form.guard))
-
-
-def _unset(control: Control, form: Form) -> list[str]:
-    return wording.unset_outcomes(form.key, control.unset(form.key, guard=form.guard))
-
-
-def _reset(control: Control, form: Form) -> list[str]:
-    return wording.reset_outcomes(control.reset(form.key, guard=form.guard))
-
-
-def _ask_to_reset(control: Control, form: Form) -> str:
-    row = control.describe(form.key, guard=form.guard, limit=1)[0]
-    return f"Reset {form.key}? {wording.reset_text(row)} Waiting messages may start at once."
-
-
-def _release(control: Control, form: Form) -> list[str]:
-    return [f"Released {counted(control.release(form.selected_key, **form.filters), 'message')} to the broker."]
-
-
-def _purge(control: Control, form: Form) -> list[str]:
-    return [f"Purged {counted(control.purge(form.selected_key, **form.filters), 'message')}."]
-
-
-def _ask_to_purge(control: Control, form: Form) -> str:
-    if form.message_id:
-        return f"Delete the message {form.message_id} for good?"
-    count = counted(control.count(form.key, **form.filters), "message")
-    return f"Delete {count} of {form.key} for good? This includes any that another key holds now."
-
-
-ACTIONS = {
-    "pause": Action(_pause),
-    "resume": Action(_resume),
-    "set": Action(_set),
-    "unset": Action(_unset),
-    "reset": Action(_reset, _ask_to_reset),
-    "release": Action(_release),
-    "purge": Action(_purge, _ask_to_purge),
-}
+    def _has_changed(self) -> bool:
+        row = self._control.describe(self._key, guard=self._guard, limit=0)[0]
+        if self._name == "resume":
+            # The pause that was seen can only have become shorter.
+            return row.paused and float(state_of(row, "resume")) > self._form.get("seen", 0.0, float)
+        return state_of(row, self._name) != self._form["seen"]

@@ -1,35 +1,46 @@
-"""The page's addresses, and what each answers."""
+"""The page's addresses, who may use them, and what each answers."""
 
 import json
-import logging
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
+from urllib.parse import urlsplit
 
 import jinja2
 from dramatiq import Broker
 from dramatiq.errors import DramatiqError
 from werkzeug import Request, Response
-from werkzeug.exceptions import HTTPException
-from werkzeug.routing import Map, MapAdapter, Rule
-from werkzeug.utils import redirect, send_from_directory
+from werkzeug.exceptions import Conflict, Forbidden, HTTPException, NotFound
+from werkzeug.routing import Map, Rule
+from werkzeug.utils import send_from_directory
 
 from ..._config.errors import ConfigurationError, StoreError
+from ..._config.events import logger
+from ..._config.keys import printable
 from ..._guards.kinds import KINDS
 from ..._store.connection import REDIS_ERRORS
+from ..._worker.guard import gate_of
+from ..._worker.metrics import Gauges
 from .. import wording
 from ..control import Control
 from ..overrides import SETTABLE_KINDS
-from .access import SECURITY_HEADERS, Visitor, check_may_steer, check_may_view
-from .actions import ACTIONS, Form
-from .readings import Readings
-from .views import VIEWS
+from .actions import ACTIONS, ASK_FIRST, Action, state_of
+from .views import VIEWS, Reading, Readings
 
-logger = logging.getLogger("dramatiq_guards")
+Role = Literal["view", "steer"]
 
 _FOLDER = Path(__file__).parent
-#: Resuming a limiter may resume thousands of its keys.
-_MOST_OUTCOMES = 5
+
+#: Sent with every response. The page loads only its own files, and no other site can frame it.
+_SECURITY_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+        "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "Referrer-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+}
 
 # Keys go in the query, because servers and proxies rewrite slashes and dots in a path.
 _ROUTES = Map(
@@ -37,6 +48,7 @@ _ROUTES = Map(
         Rule("/", endpoint="overview", methods=["GET"]),
         Rule("/key", endpoint="key", methods=["GET"]),
         Rule("/message", endpoint="message", methods=["GET"]),
+        Rule("/metrics", endpoint="metrics", methods=["GET"]),
         Rule(f"/do/<any({', '.join(ACTIONS)}):action>", endpoint="change", methods=["POST"]),
         Rule("/static/<name>", endpoint="static", methods=["GET"]),
     ]
@@ -51,57 +63,89 @@ _TEMPLATES = jinja2.Environment(
 )
 _TEMPLATES.globals |= {
     "wording": wording,
+    "state_of": state_of,
     "guard_names": [kind.guard for kind in KINDS.values()],
     "settable_guard_names": [KINDS[kind].guard for kind in SETTABLE_KINDS],
 }
+_TEMPLATES.filters["key"] = wording.key_text
 _TEMPLATES.filters["number"] = "{:,}".format
 _TEMPLATES.filters["time"] = lambda milliseconds: wording.time_text(milliseconds).replace(" ", "\N{NO-BREAK SPACE}")
 
 
+class Visitor(NamedTuple):
+    role: Role | None
+    #: A user name or an address, for the log.
+    name: str
+
+
 class Page:
     def __init__(self, broker: Broker) -> None:
-        self._control = Control(broker)
+        self._control, self._gate = Control(broker), gate_of(broker)
         self._readings = Readings()
         self._store_address = self._control.check().settings["store"].value
 
     def respond(self, request: Request, visitor: Visitor) -> Response:
-        routes = _ROUTES.bind("", request.root_path or "/")
         try:
-            check_may_view(visitor)
-            endpoint, parts = routes.match(request.path, request.method)
+            if visitor.role is None:
+                raise Forbidden("You have no access to this page.")
+            if visitor.role not in ("view", "steer"):
+                raise TypeError(f"authorize must return 'view', 'steer' or None, not a value like {visitor.role!r}.")
+            endpoint, parts = _ROUTES.bind("").match(request.path, request.method)
             if endpoint == "static":
                 response = send_from_directory(_FOLDER / "static", parts["name"], request.environ)
+            elif endpoint == "metrics":
+                response = self._metrics()
             elif endpoint == "change":
                 response = self._change(parts["action"], request, visitor)
             else:
-                response = self._show(endpoint, request, routes, visitor)
+                reading = self._readings.get(request.full_path, partial(VIEWS[endpoint], self._control, request.args))
+                response = self._render(reading, request, visitor)
         except (HTTPException, ConfigurationError, StoreError, DramatiqError, *REDIS_ERRORS) as error:
-            response = self._problem(error, request, routes, visitor)
-        response.headers.update(SECURITY_HEADERS)
+            response = self._problem(error, request, visitor)
+        response.headers.update(_SECURITY_HEADERS)
         response.headers.setdefault("Cache-Control", "no-store")
         return response
 
-    def _show(self, view: str, request: Request, routes: MapAdapter, visitor: Visitor) -> Response:
-        reading = self._readings.get(request.full_path, partial(VIEWS[view], self._control, request.args))
-        if found_id := reading.values.get("found_id"):
-            return redirect(_url(routes, "message", id=found_id))
-        return self._render(f"{view}.html", request, routes, visitor, **reading.values)
+    def _metrics(self) -> Response:
+        try:
+            from prometheus_client import generate_latest
+        except ImportError:
+            raise NotFound(
+                "The gauges need the extra 'prometheus': pip install 'dramatiq-guards[prometheus]'"
+            ) from None
+        actors = [printable(plan.actor.actor_name) for plan in self._gate.plans() if plan.guarded]
+        text = generate_latest(Gauges(self._gate.runtime.operator, actors))
+        return Response(text, content_type="text/plain; version=0.0.4; charset=utf-8")
 
     def _change(self, name: str, request: Request, visitor: Visitor) -> Response:
-        check_may_steer(visitor, request)
-        action, form = ACTIONS[name], Form(request.form)
-        if action.question and "confirmed" not in request.form:
-            return _json(question=action.question(self._control, form))
-        outcome = "It did not finish."
+        if visitor.role != "steer":
+            raise Forbidden("You may view this page, but not change anything.")
+        if not _comes_from_the_page(request):
+            raise Forbidden("The request did not come from this page. Behind a proxy, pass on the Host header.")
+        action, token = Action(self._control, name, request.form), request.form.get("token", "")[:64]
+        if name in ASK_FIRST and "confirmed" not in request.form:
+            return _json(action.question())
+        # A browser or a proxy may send a request again if it got no answer.
+        if (earlier := self._note_action(token)) == "":
+            raise Conflict("The request came twice. Only the first counts, and it has not finished or has failed.")
+        if earlier:
+            return _json(json.loads(earlier))
+        answer = {"done": "It did not finish."}
         try:
-            outcome = " ".join(action.perform(self._control, form)[:_MOST_OUTCOMES]) or "Nothing changed."
+            answer = action.perform()
         finally:
             # A purge that stops halfway has changed something too.
-            logger.warning("%r used the page to %s %r: %r", visitor.name, name, form.subject, outcome)
+            logger.warning("%r used the page to %s %r: %r", visitor.name, name, action.subject, answer["done"])
             self._readings.forget()
-        return _json(done=outcome)
+        with suppress(StoreError):
+            self._note_action(token, answer=json.dumps(answer))
+        return _json(answer)
 
-    def _problem(self, error: Exception, request: Request, routes: MapAdapter, visitor: Visitor) -> Response:
+    def _note_action(self, token: str, **fields: str) -> str | None:
+        run = self._gate.runtime.store.runner.run
+        return run("note_action", {"token": token, **fields}, dict[str, str]).get("earlier") if token else None
+
+    def _problem(self, error: Exception, request: Request, visitor: Visitor) -> Response:
         if isinstance(error, HTTPException):
             status, title, text = error.code or 500, error.name, error.description or ""
         elif isinstance(error, ConfigurationError):
@@ -111,27 +155,34 @@ class Page:
         else:
             status, title, text = 503, "The broker is unavailable", f"No message was lost. {error!r}"
         if request.method == "POST":
-            return _json(status, error=f"{title}. {text}" if status == 503 else text)
+            return _json({"error": f"{title}. {text}" if status == 503 else text}, status)
         if visitor.role is None:
             return Response(text, status)
-        response = self._render("problem.html", request, routes, visitor, title=title, text=text, status=status)
-        response.status_code = status
-        return response
+        return self._render(Reading("problem.html", {"title": title, "text": text}, status=status), request, visitor)
 
-    def _render(self, template: str, request: Request, routes: MapAdapter, visitor: Visitor, **values: Any) -> Response:
-        html = _TEMPLATES.get_template(template).render(
-            url=partial(_url, routes),
+    def _render(self, reading: Reading, request: Request, visitor: Visitor) -> Response:
+        html = _TEMPLATES.get_template(reading.template).render(
+            reading.values,
+            status=reading.status,
+            ending=self._control.ending,
+            url=lambda endpoint, **parts: _ROUTES.bind("", request.root_path or "/").build(endpoint, parts),
             query=request.args.get("q", "").strip(),
             may_steer=visitor.role == "steer",
             store_address=self._store_address,
-            **values,
         )
-        return Response(html, mimetype="text/html")
+        return Response(html, reading.status, mimetype="text/html")
 
 
-def _url(routes: MapAdapter, endpoint: str, **parts: str | None) -> str:
-    return routes.build(endpoint, parts)
+def _comes_from_the_page(request: Request) -> bool:
+    """Browsers set these two headers themselves, and a script on another site cannot change them."""
+    if site := request.headers.get("Sec-Fetch-Site"):
+        return site == "same-origin"
+    # Over plain HTTP, a browser sends only the origin.
+    try:
+        return bool(request.origin) and urlsplit(request.origin).netloc == request.host
+    except ValueError:
+        return False
 
 
-def _json(status: int = 200, **fields: str) -> Response:
+def _json(fields: dict[str, Any], status: int = 200) -> Response:
     return Response(json.dumps(fields), status, mimetype="application/json")

@@ -1,6 +1,8 @@
 // Draws how each line's length has changed since the page was opened.
 
 const MOST_SAMPLES = 150;
+// The direction is that of the newest sample from the mean of so many before it.
+const RECENT_SAMPLES = 5;
 const [WIDTH, HEIGHT, MARGIN] = [100, 28, 2];
 
 let histories = new Map();
@@ -14,7 +16,8 @@ function draw(chart, samples) {
     const x = (WIDTH * index) / (samples.length - 1);
     return `${x},${HEIGHT - MARGIN - ((HEIGHT - 2 * MARGIN) * (value - floor)) / range}`;
   });
-  const change = samples.at(-1) - samples[0];
+  const recent = samples.slice(-RECENT_SAMPLES - 1, -1);
+  const change = samples.at(-1) - recent.reduce((sum, value) => sum + value) / recent.length;
   const direction = change > 0 ? "growing" : change < 0 ? "shrinking" : "steady";
   chart.querySelector("polyline").setAttribute("points", points.join(" "));
   chart.querySelector("polygon").setAttribute("points", `0,${HEIGHT} ${points.join(" ")} ${WIDTH},${HEIGHT}`);

@@ -34,6 +34,6 @@ function updateChildren(shown, fresh) {
 export function update(shown, fresh) {
   const focused = document.activeElement;
   updateChildren(shown, fresh);
-  // An element loses the focus when its row moves.
-  if (focused !== document.activeElement && focused?.isConnected) focused.focus({ preventScroll: true });
+  // An element loses the focus when its row moves. If it has gone, the focus must not land on another button.
+  if (focused !== document.activeElement) (focused?.isConnected ? focused : shown).focus({ preventScroll: true });
 }
