@@ -20,9 +20,9 @@ from .._config.schema import NOTE
 from .._dramatiq.brokers import ack_all, has_delay_queue
 from .._dramatiq.note import Note, note_of, with_note
 from .._dramatiq.sending import BROKER_ERRORS, LONGEST_DELAY, resend
+from .._lines.claims import broker_prefix
 from .._lines.placement import Placement
 from .._lines.requests import Copy
-from .._lines.routes import broker_prefix
 from .._store.background import Background
 
 _COPIES_A_SCRIPT = 100

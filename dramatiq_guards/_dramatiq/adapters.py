@@ -1,7 +1,7 @@
 """Adapting other middleware, which would misread a release, or go on from a message that still has its locks."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, Protocol
 
@@ -9,6 +9,7 @@ from dramatiq import Broker, MessageProxy
 from dramatiq.middleware import Callbacks, GroupCallbacks, Pipelines, Retries
 from dramatiq.results import Results
 
+from .._config.keys import UUID_TEXT
 from .neighbours import callbacks_of, middleware_from
 from .sending import is_resending
 
@@ -97,6 +98,25 @@ def _let_late_ticks_run(periodiq: Any) -> None:
     periodiq.before_process_message = before_process_message
 
 
+def needs_hooks_on_arrival(message: MessageProxy) -> bool:
+    """periodiq must see whether a tick has come late, before it waits."""
+    return "scheduled_at" in message.options
+
+
+def show_as_delayed(broker: Broker, ids: Sequence[str]) -> None:
+    """For Django's admin, which has not seen that these messages were put in line."""
+    if ids and middleware_from(broker, "django_dramatiq.middleware", "AdminMiddleware"):
+        # Nothing else closes the connection of a consumer's thread when it has grown old.
+        sys.modules["django.db"].close_old_connections()
+        _mark_as_delayed([id for id in ids if UUID_TEXT.fullmatch(id)], "enqueued")
+
+
+def _mark_as_delayed(ids: Sequence[str], status: str) -> None:
+    models = sys.modules["django_dramatiq.models"]
+    tasks = models.Task.tasks.using(models.DATABASE_LABEL).filter(id__in=ids, status=status)
+    tasks.update(status=models.Task.STATUS_DELAYED)
+
+
 def _show_waits_as_delayed(admin: Any, current: Current) -> None:
     """Django's admin would list a waiting message as skipped or failed.
 
@@ -106,12 +126,10 @@ def _show_waits_as_delayed(admin: Any, current: Current) -> None:
     record_end, record_enqueue = admin.after_process_message, admin.after_enqueue
 
     def after_process_message(broker: Broker, message: MessageProxy, **ending: Any) -> None:
-        if not ((delivery := current()) and delivery.will_come_back):
+        if (delivery := current()) and delivery.will_come_back:
+            _mark_as_delayed([message.message_id], "running")
+        else:
             record_end(broker, message, **ending)
-            return
-        models = sys.modules["django_dramatiq.models"]
-        task = models.Task.tasks.using(models.DATABASE_LABEL).filter(id=message.message_id)
-        task.filter(status=models.Task.STATUS_RUNNING).update(status=models.Task.STATUS_DELAYED)
 
     def after_enqueue(broker: Broker, message: MessageProxy, delay: int | None) -> None:
         if not is_resending():

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, TypedDict
 
 from dramatiq import Message, MessageProxy
+from dramatiq.errors import DecodeError
 
 from .._config.schema import NOTE
 from .._store.runner import FORMAT
@@ -47,6 +48,20 @@ class Note(TypedDict, total=False):
     #: In a safety copy: its waiter's id, and when a release for a fixed time ends.
     copy_of: str
     wakes_at: int
+
+
+OF_ONE_WAIT = frozenset(("id", "ticket", "paid", "early", "remaining"))
+
+
+def decoded(body: bytes, *, counts_attempt: bool = False) -> Message[Any] | None:
+    """A waiter's message, or nothing if it cannot be read. The store has it as it was before its wait."""
+    try:
+        message: Message[Any] = Message.decode(body)
+    except DecodeError:
+        return None
+    if counts_attempt:
+        message.options["attempts"] += 1
+    return message
 
 
 def note_of(options: Mapping[str, Any]) -> Note:

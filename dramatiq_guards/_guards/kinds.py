@@ -28,8 +28,8 @@ CIRCUIT = Kind("circuit", "ThrottlesExceptions", ("exception", "exceptions"))
 LOCK = Kind("lock", "WithoutOverlapping", ("overlap",), "overlap", has_holders=True)
 UNIQUE = Kind("unique", "Unique", ("debounce",), has_holders=True, asleep_text="holds it until its sends have paused")
 KINDS = {kind.name: kind for kind in (RATE, CIRCUIT, LOCK, UNIQUE)}
-#: Messages also wait under two kinds of key that belong to no guard.
-SLEEP, UNREADABLE = Kind("sleep", "RetryAfter"), Kind("unreadable", "Unreadable")
+#: Messages also wait under kinds of key that belong to no guard.
+SLEEP, UNREADABLE, THREADS = Kind("sleep", "RetryAfter"), Kind("unreadable", "Unreadable"), Kind("threads", "Threads")
 
 
 def split_key(key: str) -> tuple[Kind | None, str]:

@@ -30,12 +30,11 @@ local function start(asking, taken, won)
   return {answer = 'start', now = now, grant = grant}
 end
 
-local function waiting(waiter, blocked, expected_wait)
+local function waiting(waiter, blocked, expected_wait, is_free)
   if unique then collapsing.on_wait(unique, arrival, waiter) end
-  return {
-    answer = 'waiting', now = now, blocked = blocked, ticket = waiter.ticket, free = waiter.free,
-    expected_wait = expected_wait,
-  }
+  local result = {answer = 'waiting', now = now, blocked = blocked, expected_wait = expected_wait}
+  result.ticket, result.free = waiter.ticket, is_free
+  return result
 end
 
 -- Whatever its policies and attempts, a message waits at no cost for its unique key, for its turn at the threads, and
@@ -52,17 +51,18 @@ local function wait_or_refuse(found)
     is_free, is_halted = is_free or (unique and unique.key == key), is_halted or claims.halted_until(key) > now
   end
   if not (is_allowed or is_free or is_halted) then return {answer = 'refused', now = now, blocked = blocked} end
-  arrival.free = arrival.free or is_free or not is_allowed or nil
+  is_free = is_free or not is_allowed
+  arrival.free = arrival.free or is_free or nil
   local waiter = waiters.receive(arrival, request.body(1))
   waiters.line_up(waiter)
-  return waiting(waiter, blocked, obstacles.expected_wait(found[1]))
+  return waiting(waiter, blocked, obstacles.expected_wait(found[1]), is_free)
 end
 
 return reply.once(function()
   local taken, name = waiters.find(arrival)
   -- The broker has delivered it twice, or its lease ended before this thread asked. The waiter stands for it.
   if taken and not (taken.lease and taken.lease.token == input.token) then
-    return {answer = 'waiting', now = now, ticket = taken.ticket, free = taken.free}
+    return {answer = 'waiting', now = now, ticket = taken.ticket}
   end
   local won = taken and grants.undo(taken) or {}
   if unique then
@@ -71,7 +71,7 @@ return reply.once(function()
       arrival.free, arrival.deadline = true, nil
       local waiter = waiters.receive(arrival, request.body(1))
       waiters.sleep(waiter, unique.key, wake_at)
-      return waiting(waiter, {unique.key}, wake_at - now)
+      return waiting(waiter, {unique.key}, wake_at - now, true)
     end
     if answer then return {answer = answer, now = now, blocked = {unique.key}} end
   end

@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-from collections.abc import Collection
 from functools import lru_cache
 from typing import ClassVar, NamedTuple
 
@@ -78,10 +77,10 @@ def broker_prefix(broker: str) -> str:
     return _digest(printable(broker), BROKER_LENGTH)
 
 
-def split_address(address: str) -> tuple[str, int, str]:
-    """Its pool, its priority, and its actor if it has one."""
+def split_address(address: str) -> tuple[int, str]:
+    """Its priority, and its actor if it has one."""
     priority, _, actor = address[BROKER_LENGTH + _QUEUE_LENGTH :].partition(" ")
-    return address[: BROKER_LENGTH + _QUEUE_LENGTH], int(priority), actor
+    return int(priority), actor
 
 
 class Needs(NamedTuple):
@@ -101,9 +100,9 @@ class Needs(NamedTuple):
     #: Whether it keeps its place at its locks until it has ended.
     ordered: bool = False
     #: The keys that are the same for all its actor's messages.
-    fixed: Collection[str] = ()
+    fixed: tuple[str, ...] = ()
     #: The keys of the quotas whose pause makes it give up its place at its locks.
-    yields: Collection[str] = ()
+    yields: tuple[str, ...] = ()
 
 
 class StoredNeeds(NamedTuple):
@@ -116,7 +115,7 @@ class StoredNeeds(NamedTuple):
 def stored(needs: Needs) -> StoredNeeds:
     """The record that the store keeps once for all the waiters that have these needs."""
     route, claims = needs.route, needs.claims
-    if needs.fair or needs.ordered:
+    if needs.fair or needs.ordered or not claims:
         claims += (ThreadsClaim(f"threads:{printable(route.queue)}", True),)
     orders = [claim.key for claim in claims if claim.has_order()]
     # Tenants compete for a fair lock like any other claim. Otherwise its order is all that the waiter needs there.

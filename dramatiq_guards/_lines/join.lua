@@ -40,6 +40,7 @@ end
 local function join(arrival, body)
   local taken = arrival.unused_token and waiters.taken_with(arrival.unused_token)
   if taken then require('grants').undo(taken) end
+  if not (arrival.needs or taken) then return {} end
   local waiter = waiters.receive(arrival, body)
   if arrival.sleep then waiters.sleep(waiter, arrival.sleep_key, now + arrival.sleep) else waiters.line_up(waiter) end
   return {ticket = waiter.ticket}

@@ -48,7 +48,7 @@ class Admission(Struct):
     #: The keys that hold the message back, the one that matters most first.
     blocked: list[str] = []
     ticket: int = 0
-    #: Whether its wait costs no attempt.
+    #: Whether it waits for something that costs no attempt.
     free: bool = False
     expected_wait: int | None = None
 

@@ -18,8 +18,8 @@ class Arrival(Request):
     id: str
     #: Names this delivery. A message that is sent again has the same id and another origin.
     origin: str
-    #: The name of its needs.
-    needs: str
+    #: The name of its needs. With none, its waiter keeps those that it has.
+    needs: str | None = None
     #: Its place in line, if it has had one.
     ticket: int | None = None
     #: With no ticket: when it started, which is the place that it goes back to.
@@ -29,8 +29,6 @@ class Arrival(Request):
     copied: bool = False
     #: Whether a wait costs it no attempt.
     free: bool = False
-    #: How many of its leases have lapsed.
-    lapses: int | None = None
 
     # The rest are for ``Store.join``.
 

@@ -79,9 +79,9 @@ function waiters.receive(arrival, body)
     waiter.copied = arrival.copied
     if #name > NAME_LENGTH then redis.call('ZADD', prefix .. 'twins', '0', name) end
   end
-  waiter.ticket, waiter.lapses = ticket or ranks.new_ticket(), arrival.lapses
+  waiter.ticket = ticket or ranks.new_ticket()
   waiter.free, waiter.deadline, waiter.priority = arrival.free, arrival.deadline, arrival.priority or waiter.priority
-  waiters.give_needs(waiter, arrival.needs)
+  if arrival.needs then waiters.give_needs(waiter, arrival.needs) end
   redis.call('HSET', records.BODIES, name, body)
   return waiter
 end

@@ -1,5 +1,6 @@
 """Running a command's script: a request goes as JSON, and a typed reply comes back."""
 
+import itertools
 import os
 import re
 import secrets
@@ -38,12 +39,17 @@ class Runner:
         self.prefix, self._lease, self._warm_up = f"{{{prefix}}}:", lease, warm_up
         self.connections = Connections(client, self.prefix, lease / 3000)
         self.health = Health(lease / 3000, probe=lambda: self.run("confirm_writes", {}, object))
+        self._token_numbers = itertools.count()
         self.take_new_name()
 
     def take_new_name(self) -> None:
         """Take a new name in the store. A worker does so when it boots, which may be after a fork."""
         self.worker = f"{os.getpid():x}{secrets.token_urlsafe(6)}"
         self._process = f"{self.worker} {self._lease} {self._warm_up}".encode()
+
+    def new_token(self) -> str:
+        """Names one execution, which is what a lease belongs to."""
+        return f"{self.worker}.{next(self._token_numbers)}"
 
     def run(self, command: str, request: object, kind: type[T], *bodies: bytes) -> T:
         """The script reads each encoded message as ``request.body(n)``."""

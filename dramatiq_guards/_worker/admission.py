@@ -2,22 +2,20 @@
 
 import time
 from collections.abc import Sequence
-from typing import Any
-
-from dramatiq import Message
 
 from .._config.errors import ConfigurationError, ScriptError, StoreError
 from .._config.events import logger
+from .._config.keys import printable
 from .._config.policies import DROP, WAIT, Action, Policy
 from .._dramatiq.note import Note, has_run
-from .._guards.kinds import KINDS, RATE, UNIQUE, split_key
+from .._guards.kinds import RATE, UNIQUE, split_key
 from .._guards.rate.claim import rules_of
-from .._lines.replies import Admission, Waiter
+from .._lines.replies import Admission
 from .._lines.requests import Request
+from .._lines.store import Start
 from . import outcomes
-from .job import Job
+from .job import Job, first_of_each_kind
 from .line import TakenMessage
-from .needs import digest_of, tenant_of, time_limit_for
 from .outcomes import Drop, Fail, Outcome, Release, Wait
 
 #: How long a message stays away from a key whose state is damaged, or a script that fails on it.
@@ -34,8 +32,8 @@ def admit(job: Job) -> Outcome | None:
     if job.plan.unique and not job.taken and (reason := job.plan.unique.turn_away(job.message)):
         return Drop(*reason)
     job.work_out_claims()
-    if too_costly := _too_costly(job):
-        return too_costly
+    if failure := too_costly(job):
+        return failure
     if job.taken and outcomes.FREE_LAPSES < job.taken.waiter.lapses != job.note.get("lapses"):
         return outcomes.after_lapses(job, job.taken.waiter.lapses)
     if job.taken and not job.plan.unique and _grant_stands(job, job.taken):
@@ -53,7 +51,7 @@ def admit(job: Job) -> Outcome | None:
         return outcomes.undecided(job) if job.runtime.on_store_error == "hold" and job.plan.guarded else None
 
 
-def _too_costly(job: Job) -> Fail | None:
+def too_costly(job: Job) -> Fail | None:
     for key, _, rule in rules_of(job.claims):
         if rule.cost > rule.capacity:
             error = ConfigurationError(
@@ -65,10 +63,14 @@ def _too_costly(job: Job) -> Fail | None:
 
 
 def _grant_stands(job: Job, taken: TakenMessage) -> bool:
-    """Whether the store took just these claims, and other middleware has not held the message up since."""
+    """Whether the store took just these claims, and other middleware has not held the message up since.
+
+    A start that is a little late is charged again (see charges.py). That must reach the store well within the period.
+    """
     lag = (time.perf_counter() - taken.asked_at) * 1000
-    longest_lag = min([job.runtime.store.lease / 3, *(rule.margin / 2 for _, _, rule in rules_of(job.claims))])
-    return lag <= longest_lag and taken.waiter.digest == digest_of(job.claims) and not job.attempts.past_deadline()
+    periods = (rule.period for _, _, rule in rules_of(job.claims))
+    longest_lag = min([job.runtime.store.lease / 3, *(min(period, 1000) / 10 for period in periods)])
+    return lag <= longest_lag and taken.waiter.needs == job.needs.name and not job.attempts.past_deadline()
 
 
 def _ask(job: Job) -> Outcome | None:
@@ -76,16 +78,18 @@ def _ask(job: Job) -> Outcome | None:
     if error := job.runtime.store.health.error:
         # Only the heartbeat tries a store that is down, so that threads do not each wait for a timeout.
         raise StoreError(*error.args)
-    if job.plan.is_crowded or job.taken or job.ticket or _is_unique(job):
+    if job.message.actor_name in job.runtime.crowded or job.taken or job.ticket or _is_unique(job):
         return _start_or_wait(job)
     return None if _start(job) else _start_or_wait(job)
 
 
 def _start(job: Job) -> bool:
     """The quick request, for a message that is likely to find its claims free."""
-    time_limit, tenant = time_limit_for(job.plan, job.options), tenant_of(job.claims, job.standing)
+    start = Start(job.token, job.claims, job.plan.time_limit_of(job.message), job.tenant, job.attempts.deadline)
+    if any(claim.needs_finish for claim in job.claims):
+        start.message, start.actor = job.id, printable(job.message.actor_name)
     job.note_request()
-    grant = job.runtime.store.start(job.token, job.claims, time_limit, tenant, job.attempts.deadline)
+    grant = job.runtime.store.start(start)
     job.note_answer(grant)
     return grant is not None
 
@@ -99,31 +103,25 @@ def _start_or_wait(job: Job) -> Outcome | None:
     # Only the attempts count here. The store checks the deadline, by its own clock.
     may_wait = not is_new_wait or outcomes.has_attempt_left(job)
     wait_for = [claim.key for claim in job.claims if may_wait and job.plan.demands[claim.kind].always_waits]
-    # Waiting for a unique key costs no attempt, so the first request may wait for nothing else.
-    is_for_unique = is_new_wait and _is_unique(job)
-    while True:
-        is_release = is_new_wait and not is_for_unique
-        next_message = job.next_message(Note(), costs_attempt=is_release and may_wait)
-        reply = _request_admission(job, next_message, () if is_for_unique else wait_for)
-        if reply.grant:
-            return None
-        if reply.verdict == "waiting":
+    costs_attempt = is_new_wait and may_wait
+    while not (reply := _request_admission(job, wait_for, costs_attempt)).grant:
+        if reply.answer == "waiting":
+            is_release = is_new_wait and not reply.free
             if is_release:
-                _report_blocks(job, reply.blocked)
+                job.report_blocks(reply.blocked)
             key = reply.blocked[0] if reply.blocked else None
-            return Wait(key, next_message, Waiter(reply.id, reply.ticket), reply.expected_wait, is_release)
+            return Wait(key, reply.ticket, reply.expected_wait, is_release, costs_attempt and not reply.free)
         if outcome := _instead_of_waiting(job, reply, may_wait):
             return outcome
-        wait_for, is_for_unique = wait_for + reply.blocked, False
+        wait_for = wait_for + reply.blocked
+    return None
 
 
-def _request_admission(job: Job, next_message: Message[Any], wait_for: Sequence[str]) -> Admission:
-    """``next_message`` is the message as it will be stored if it waits."""
-    runtime, unique = job.runtime, _unique(job)
-    body, addresses = next_message.encode() if wait_for or unique else b"", runtime.served_addresses()
+def _request_admission(job: Job, wait_for: Sequence[str], costs_attempt: bool) -> Admission:
+    runtime, arrival, body = job.runtime, job.arrival(costs_attempt=costs_attempt), job.message.encode()
     job.note_request()
-    reply = runtime.store.admit(job.token, job.needs, job.arrival(), addresses, wait_for, body, unique)
-    job.plan.is_crowded = reply.grant is None
+    reply = runtime.store.admit(job.token, arrival, job.needs, runtime.served_addresses(), wait_for, body, _unique(job))
+    (runtime.crowded.discard if reply.grant else runtime.crowded.add)(job.message.actor_name)
     job.note_answer(reply.grant)
     if reply.grant is None:
         job.attempts.sync(reply.now)
@@ -141,32 +139,28 @@ def _unique(job: Job) -> Request | None:
 
 def _instead_of_waiting(job: Job, reply: Admission, may_wait: bool) -> Outcome | None:
     """Returns nothing if every guard that blocks the message lets it wait."""
-    if reply.verdict == "collapsed":
+    if reply.answer == "collapsed":
         return Drop(reply.blocked[0], "collapsed")
-    if reply.verdict == "requeue":
+    if reply.answer == "requeue":
         return outcomes.postponed(job)
-    if reply.verdict == "expired":
+    if reply.answer == "expired":
         return outcomes.exhausted(job, None)
-    if reply.verdict == "damaged":
+    if reply.answer == "damaged":
         (key,) = reply.blocked
         if job.runtime.is_first_report(key):
             logger.error("The state of %r is damaged, so its messages wait. Mend it with 'dramatiq-guards reset'.", key)
         return outcomes.postponed(job, _DAMAGE_DELAY, key)
-    kinds = _first_of_each_kind(reply.blocked)
+    kinds = first_of_each_kind(reply.blocked)
     may_wait = may_wait or any(job.plan.demands[kind].spares_last_attempt for kind in kinds)
     outcome = _by_policies(job, reply.blocked) or (None if may_wait else outcomes.exhausted(job, reply.blocked[0]))
     if outcome:
-        _report_blocks(job, reply.blocked)
+        job.report_blocks(reply.blocked)
     return outcome
-
-
-def _first_of_each_kind(blocked: Sequence[str]) -> dict[str, str]:
-    return {key.partition(":")[0]: key for key in reversed(blocked)}
 
 
 def _by_policies(job: Job, blocked: Sequence[str]) -> Outcome | None:
     """Dropping beats a timed release, which beats waiting."""
-    policies = {key: _policy(job, kind) for kind, key in _first_of_each_kind(blocked).items()}
+    policies = {key: _policy(job, kind) for kind, key in first_of_each_kind(blocked).items()}
     for key, policy in policies.items():
         if policy is DROP:
             return Drop(key)
@@ -183,9 +177,3 @@ def _policy(job: Job, kind: str) -> Policy:
     """A callable's ``DROP`` spares a retry, as the constant does (see ``Plan.for_message``)."""
     policy = job.plan.demands[kind].policy(job.message)
     return WAIT if policy is DROP and kind == RATE.name and has_run(job.options) else policy
-
-
-def _report_blocks(job: Job, blocked: Sequence[str]) -> None:
-    for kind, key in _first_of_each_kind(blocked).items():
-        if event := KINDS[kind].blocked_event:
-            job.report(event, key)

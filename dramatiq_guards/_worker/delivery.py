@@ -19,13 +19,11 @@ from .._config.errors import LimitExceeded, MaxAttemptsExceeded, StoreError
 from .._config.events import logger
 from .._config.retry_after import RetryAfter
 from .._config.schema import MESSAGE_OPTIONS, NOTE
-from .._copies.keeper import delay_of_copy
 from .._dramatiq.actors import wait_for_cancelled_coroutine
 from .._dramatiq.note import Note, note_of, with_note
 from .._dramatiq.sending import BROKER_ERRORS, resend
 from .._guards.demand import Return
 from .._guards.kinds import UNIQUE
-from .._lines.replies import Waiter
 from .admission import admit
 from .attempts import SharedBudget, min_backoff, retries_of, would_retry
 from .job import Job
@@ -189,7 +187,7 @@ class Delivery:
             return
         self.phase = Phase.CLOSING
         try:
-            job.finish()
+            job.finish(with_ack=not (outcome or self._postponed))
             if outcome:
                 self._report(job, outcome)
         finally:
@@ -218,7 +216,7 @@ class Delivery:
         if not (unique and claim) or (not job.has_begun and _store_has_seen(outcome)):
             return
         if isinstance(outcome, Wait):
-            back = Return(waiter=outcome.waiter.id)
+            back = Return(waiter=job.id)
         elif isinstance(outcome, Release | Retried):
             back = Return(delay=int(outcome.delay or 0))
         job.runtime.heartbeat.insist(partial(unique.after_delivery, self.message, claim, back, job.runtime.store))
@@ -236,48 +234,46 @@ def hand_over(broker: Broker, job: Job, outcome: Outcome) -> None:
     if isinstance(outcome, GiveBack) and job.taken:
         job.taken.give_back()
     elif isinstance(outcome, Wait):
-        note = Note(ticket=outcome.waiter.ticket)
-        _leave_in_store(broker, job, outcome.next_message, outcome.waiter, outcome.expected_wait, note)
+        message = job.next_message(Note(ticket=outcome.ticket), costs_attempt=outcome.costs_attempt)
+        _leave_in_store(broker, job, message, outcome.expected_wait)
     elif isinstance(outcome, Release):
-        if waiter := _sleep_in_store(job, outcome):
-            note = Note(wakes_at=int(time.time() * 1000) + outcome.delay)
-            _leave_in_store(broker, job, outcome.next_message, waiter, outcome.delay, note)
+        if _sleep_in_store(job, outcome):
+            note = note_of(outcome.next_message.options) | Note(wakes_at=int(time.time() * 1000) + outcome.delay)
+            _leave_in_store(broker, job, with_note(outcome.next_message, note), outcome.delay)
         else:
             _insist(job, partial(resend, broker, outcome.next_message, outcome.delay))
     elif isinstance(outcome, Retried):
         _insist(job, partial(outcome.context.run, broker.enqueue, outcome.next_message, delay=outcome.delay))
 
 
-def _leave_in_store(
-    broker: Broker, job: Job, message: Message[Any], waiter: Waiter, expected_wait: int | None, note: Note
-) -> None:
+def _leave_in_store(broker: Broker, job: Job, message: Message[Any], expected_wait: int | None) -> None:
     # The worker must know that the address has waiters, to take one when it frees a lock. Its heartbeat is too late.
     job.runtime.learn_due(job.route.address, math.inf)
     if job.taken:
         # It is the same waiter as before, with the safety copy that it had.
         job.taken.stays_in_store = True
     elif job.runtime.waits_in_broker:
-        copy = with_note(message, note_of(message.options) | note | Note(id=job.origin, copy_of=waiter.id))
-        _insist(job, partial(resend, broker, copy, delay_of_copy(broker, copy.queue_name, expected_wait)))
+        _insist(job, partial(resend, broker, *job.safety_copy(message, expected_wait)))
 
 
-def _sleep_in_store(job: Job, release: Release) -> Waiter | None:
+def _sleep_in_store(job: Job, release: Release) -> bool:
     """The store is punctual, and unlike a delay queue it strands nothing in an outage."""
     runtime = job.runtime
     if not (release.key and release.delay):
-        return None
-    unused_token = job.token if job.taken and not job.taken.has_run else None
-    arrival = job.arrival()
-    arrival.keys = [claim.key for claim in job.claims] or None
+        return False
+    arrival = job.arrival(costs_attempt=False)
+    arrival.sleep, arrival.sleep_key, arrival.deadline = release.delay, release.key, None
+    arrival.unused_token = job.token if job.taken and not job.taken.has_run else None
     while runtime.placement.shares_redis or not runtime.store.health.error:
         try:
-            return runtime.store.sleep(arrival, release.key, release.delay, release.next_message.encode(), unused_token)
+            runtime.store.join([arrival], [job.needs], [release.next_message.encode()])
+            return True
         except StoreError as error:
             # If the broker is down with it, there is nothing better to do than wait.
             if not (runtime.placement.shares_redis and error.unreachable):
                 break
             time.sleep(_RETRY_SECONDS)
-    return None
+    return False
 
 
 def _insist(job: Job, enqueue: Callable[[], object]) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, cast
 
 from dramatiq import Actor, Broker, Message, MessageProxy, Middleware, Worker
@@ -14,11 +14,13 @@ from .._config.message_options import encode_for_sending
 from .._config.settings import Settings
 from .._dramatiq.actors import wrap_function
 from .._dramatiq.adapters import adapt_neighbours
+from .._dramatiq.consumers import Hooks
 from .._dramatiq.expiring_records import lengthen_default_lives
 from .._dramatiq.sending import restore_if_resent
 from .._dramatiq.worker import check_shape, filter_worker_log
 from .._lines.placement import check_store
 from .delivery import Delivery, call_guarded, current, is_worth_logging
+from .intake import take_in
 from .mistakes import likely_mistakes
 from .plan import AnyGuard, Plan
 from .runtime import Runtime
@@ -31,7 +33,7 @@ class Gate(Middleware):
         #: The named limiters that a ``Limiter`` uses.
         self.callers_limiters: set[str] = set()
         self._neighbours: list[Middleware] = []
-        self._has_worker = False
+        self._has_worker = self._has_fair_actor = False
 
     def configure(self, guards: Sequence[AnyGuard]) -> None:
         if len({guard.option for guard in guards}) < len(guards):
@@ -58,6 +60,7 @@ class Gate(Middleware):
         plan = self._plans.get(actor.actor_name)
         if plan is None or plan.actor is not actor:
             plan = self._plans[actor.actor_name] = Plan(actor, self.guards, self.settings)
+            self._has_fair_actor |= plan.is_fair
         return plan
 
     def plans(self) -> list[Plan]:
@@ -94,7 +97,10 @@ class Gate(Middleware):
             filter_worker_log(is_worth_logging)
             self._has_worker, self._neighbours = True, []
             self.meet_neighbours()
-            self.runtime.add_worker(worker)
+            runtime = self.runtime
+            intake = partial(take_in, runtime, self.plan_for)
+            hooks = Hooks(runtime.heartbeat.beat_soon, lambda: bool(runtime.crowded) or self._has_fair_actor, intake)
+            runtime.add_worker(worker, hooks)
 
     def before_worker_shutdown(self, broker: Broker, worker: Worker) -> None:
         self.runtime.wind_down(worker)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from .._config.errors import ScriptError, StoreError
 from .._lines.replies import Beat
-from .._lines.requests import Ending, Execution
+from .._lines.requests import Ending, Execution, Step
 from .._lines.store import Store
 from .._store.background import Background
 
@@ -108,7 +108,7 @@ class Heartbeat(Background):
         if self._epoch not in (None, beat.epoch):
             self._renew_all(after_outage=True)
         self._failures_seen, self._epoch, self._store_time = failures, beat.epoch, beat.now
-        if beat.more_to_sweep:
+        if beat.has_more:
             self.beat_soon()
         self._on_beat(beat)
         return beat
@@ -123,4 +123,4 @@ class Heartbeat(Background):
         for token, leased in holders.items() if after_outage else ():
             if token not in self._holders:
                 # Its actor has ended in the meantime, so its lock may have been taken again for nothing.
-                self.soon(partial(self._store.finish, Ending(token, leased.execution.claims)))
+                self.soon(partial(self._store.step, Step([Ending(token, leased.execution.claims)])))

@@ -7,7 +7,7 @@ import base64
 import hashlib
 import os
 import time
-from contextlib import suppress
+from collections.abc import Sequence
 from enum import Enum, auto
 from functools import cached_property, partial
 from typing import Any, Literal
@@ -18,21 +18,19 @@ from .._config.errors import StoreError
 from .._config.events import EventKind, GuardEvent
 from .._config.keys import one_line, printable
 from .._config.schema import NOTE
+from .._copies.keeper import delay_of_copy
 from .._dramatiq.note import Note, note_of, with_note
-from .._guards.kinds import split_key
+from .._guards.kinds import KINDS, split_key
 from .._guards.rate.charges import Charges
-from .._lines.claims import Claim
+from .._lines.claims import Claim, Needs, Route, StoredNeeds, stored
 from .._lines.replies import Finished, Grant
-from .._lines.requests import Arrival, Ending, Execution, Needs
-from .._lines.routes import Route
+from .._lines.requests import Arrival, Ending, Execution, Step
 from .._store.runner import FORMAT
 from .attempts import Attempts
-from .line import TakenMessage
-from .needs import arrival_of, claims_of, needs_of, time_limit_for
-from .order import Standing
-from .plan import Plan
+from .line import Finish, TakenMessage
+from .plan import Plan, tenant_of
 from .runtime import Runtime
-from .work_queue import finish_and_take
+from .work_queue import finish_now
 
 #: A success clears a circuit's count. A run shorter than this trusts the count that it saw at its
 #: start, and saves the round trip if that was zero.
@@ -51,7 +49,7 @@ class Hold(Enum):
 
 class Job:
     claims: list[Claim] = []
-    standing: Standing | None = None
+    _needs: Needs | None = None
     hold = Hold.NOTHING
     grant: Grant | None = None
     #: What its circuit and its unique key are to hear of the run. An exception that no circuit counts is neither.
@@ -75,7 +73,7 @@ class Job:
             self.token, self.ticket, self._origin = self.taken.token, self.taken.waiter.ticket, self.taken.waiter.origin
             self.attempts.sync(self.taken.waiter.grant.now)
         else:
-            self.token = runtime.new_token()
+            self.token = runtime.store.runner.new_token()
 
     # What it needs.
 
@@ -84,21 +82,28 @@ class Job:
         self.plan = plan = self.plan.for_message(self.options)
         if plan.has_deadline:
             self.attempts.deadline = plan.deadline(self.message)
-        self.claims = claims_of(plan, self.message)
-        if plan.standing:
-            self.standing = plan.standing(self.message)
+        self.claims = plan.claims(self.message)
+        if plan.is_ranked:
+            self._needs = plan.needs(self.message, self.claims, self.route)
 
     def claim_of(self, kind: str) -> Claim | None:
         """For a guard that makes at most one."""
         return next((claim for claim in self.claims if claim.kind == kind), None)
 
-    @cached_property
+    @property
     def route(self) -> Route:
-        return self.runtime.placement.route(self.message.queue_name, self.message.actor_name)
+        return self.runtime.placement.route(self.message.queue_name, self.plan.actor)
+
+    @property
+    def tenant(self) -> str | None:
+        return self._needs.tenant if self._needs else tenant_of(self.claims)
 
     @cached_property
-    def needs(self) -> Needs:
-        return needs_of(self.plan, self.message, self.claims, self.route, self.attempts.deadline, self.standing)
+    def needs(self) -> StoredNeeds:
+        if self.plan.is_ranked:
+            # It has none if a callable has raised.
+            return stored(self._needs or Needs(self.route))
+        return stored(self.plan.needs(self.message, self.claims, self.route))
 
     @cached_property
     def origin(self) -> str:
@@ -109,11 +114,21 @@ class Job:
         unique = hashlib.blake2b(enqueue_id.encode(), digest_size=9).digest() if enqueue_id else os.urandom(9)
         return base64.b64encode(unique).decode()
 
-    def arrival(self) -> Arrival:
-        arrival = arrival_of(self.message, self.origin, self.route)
-        arrival.ticket = self.ticket
+    @property
+    def id(self) -> str:
+        return printable(str(self.message.message_id))
+
+    def arrival(self, *, costs_attempt: bool) -> Arrival:
+        """With ``costs_attempt``, whoever takes the waiter counts one."""
+        arrival = Arrival(self.id, self.origin, self.needs.name, self.ticket, deadline=self.attempts.deadline)
         arrival.copied = self.taken.waiter.copied if self.taken else self.runtime.waits_in_broker
+        arrival.free = not (costs_attempt and self.plan.options["count_releases"])
         return arrival
+
+    def safety_copy(self, message: Message[Any], expected_wait: int | None) -> tuple[Message[Any], int]:
+        """For the message as it will come back. Also returns the copy's delay."""
+        copy = with_note(message, note_of(message.options) | Note(id=self.origin, copy_of=self.id))
+        return copy, delay_of_copy(self.runtime.broker, copy.queue_name, expected_wait)
 
     def next_message(self, note: Note, *, costs_attempt: bool) -> Message[Any]:
         """The message as it will come back after a wait or a release, with these additions to its note."""
@@ -130,6 +145,11 @@ class Job:
         guard, message = claim_kind.guard if claim_kind else None, self.message
         event = GuardEvent(kind, guard, message.actor_name, name, message.message_id, self.attempts.number, **details)
         self.runtime.reporter.report(event, as_error=as_error)
+
+    def report_blocks(self, blocked: Sequence[str]) -> None:
+        for kind, key in first_of_each_kind(blocked).items():
+            if event := KINDS[kind].blocked_event:
+                self.report(event, key)
 
     # What it holds.
 
@@ -167,7 +187,7 @@ class Job:
         grant = self.grant
         if grant and grant.leased:
             leased = [claim for claim in self.claims if claim.key in grant.leased]
-            execution = Execution(self.token, grant.now, time_limit_for(self.plan, self.options), leased)
+            execution = Execution(self.token, grant.now, self.plan.time_limit_of(self.message), leased)
             self.runtime.heartbeat.start_renewing(execution, self._hear_not_renewed)
         if self.taken:
             self.taken.has_run = True
@@ -182,24 +202,23 @@ class Job:
         self._ended_at = time.perf_counter()
         self.charges.end()
 
-    def finish(self) -> None:
-        """Free the locks and tell the circuit. This may take a waiter, so no interrupt may land in it."""
+    def finish(self, *, with_ack: bool) -> None:
+        """Free the locks and tell the circuit. This may take a waiter, so no interrupt may land in it.
+
+        With ``with_ack`` nothing waits for that, so a waiter's acknowledgement can go in the same step.
+        """
         if self.hold is Hold.NOTHING:
             return
-        self.hold, runtime = Hold.FREED, self.runtime
+        self.hold = Hold.FREED
         if not (ending := self._ending()):
             return
-        finished = None
-        if not runtime.store.health.error:
-            with suppress(StoreError):
-                finished = finish_and_take(ending) or runtime.store.finish(ending)
-        # The lease is renewed until the store has freed it. After a stall, it could otherwise lapse first.
-        runtime.heartbeat.stop_renewing(self.token)
-        if finished is None or self.grant is None:
+        if self.grant is None:
             # An admission whose answer was never read went on another connection, and may reach the store second.
-            runtime.heartbeat.soon(partial(runtime.store.finish, ending))
-        if finished:
-            self._report_finish(finished)
+            self.runtime.heartbeat.soon(partial(self.runtime.store.step, Step([ending])))
+        if self.taken and with_ack:
+            self.taken.finish = Finish(ending, self._hear_finished)
+        else:
+            finish_now(Finish(ending, self._hear_finished))
 
     def _ending(self) -> Ending | None:
         grant, circuit, error = self.grant, self.plan.circuit, self.note.get("error", "")
@@ -215,9 +234,9 @@ class Job:
         ]
         if not claims:
             return None
-        ending, message = Ending(self.token, claims, self.ended_as, bool(grant and grant.probe)), self.message
+        ending = Ending(self.token, claims, self.ended_as, bool(grant and grant.probe))
         if self.ended_as == "failure":
-            ending.message_id, ending.actor = printable(str(message.message_id)), printable(message.actor_name)
+            ending.message_id, ending.actor = self.id, printable(self.message.actor_name)
             ending.error = one_line(error)
         return ending
 
@@ -226,7 +245,11 @@ class Job:
             return self.ended_as is not None
         return self.grant.counts_success or self._ended_at - self._began_at > BRIEF_RUN_SECONDS
 
-    def _report_finish(self, finished: Finished) -> None:
+    def _hear_finished(self, finished: Finished | None) -> None:
+        # The lease is renewed until the store has freed it. After a stall, it could otherwise lapse first.
+        self.runtime.heartbeat.stop_renewing(self.token)
+        if finished is None:
+            return
         if finished.lost and self.grant:
             self._report_lost(finished.lost)
         if finished.opened:
@@ -243,3 +266,7 @@ class Job:
         if not self._has_lost_lease:
             self._has_lost_lease = True
             self.report("lease_lost", key)
+
+
+def first_of_each_kind(keys: Sequence[str]) -> dict[str, str]:
+    return {key.partition(":")[0]: key for key in reversed(keys)}

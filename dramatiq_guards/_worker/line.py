@@ -1,31 +1,42 @@
-"""A worker's view of the lines: which addresses it serves, when each is due, and the waiters that it has taken."""
+"""A worker's view of the lines: which addresses it serves, when each is due, and its steps to the store."""
 
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from math import inf
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from dramatiq import Message, Worker
-from dramatiq.errors import DecodeError
 
-from .._config.errors import StoreError
+from .._config.errors import ScriptError, StoreError
 from .._config.events import logger
+from .._config.keys import printable
 from .._dramatiq.consumers import LineMessage
+from .._dramatiq.note import decoded
 from .._dramatiq.worker import consumed_queues, is_paused
 from .._guards.kinds import UNREADABLE
+from .._lines.claims import pool_of, split_address
 from .._lines.placement import Placement
-from .._lines.replies import Offer, Taken
-from .._lines.requests import Arrival, Done, Wish
+from .._lines.replies import Finished, Taken
+from .._lines.requests import Arrival, Done, Ending, Step
 from .heartbeat import Heartbeat
+
+T = TypeVar("T")
 
 #: A later deploy may be able to read a message that this one cannot.
 _UNREADABLE_RETRY = 5 * 60_000
 #: The keepers of older safety copies have long since been told to discard them. One script can restore this many.
 _SPENT_COPIES_KEPT = 1000
+#: Of each thing that a step carries, so that its script stays short.
+MOST_A_STEP = 32
 
-Ask = Callable[[Wish], Offer]
+
+class Finish(NamedTuple):
+    ending: Ending
+    #: Given the store's answer, or nothing if the store is down.
+    on_answer: Callable[[Finished | None], None]
 
 
 class TakenMessage(LineMessage):
@@ -34,15 +45,18 @@ class TakenMessage(LineMessage):
     has_run = False
     #: Whether it waits again, so that there is nothing to acknowledge.
     stays_in_store = False
+    #: The end of its execution, if that goes to the store with its acknowledgement.
+    finish: Finish | None = None
+    is_acknowledged = False
     #: The server that got the first thing that it sent, if a failover could lose that.
     _sent_to: object = None
 
-    def __init__(self, message: Message[Any], waiter: Taken, token: str, asked_at: float, line: "Line") -> None:
+    def __init__(self, message: Message[Any], waiter: Taken, asked_at: float, line: "Line") -> None:
         super().__init__(message)
-        self.waiter, self.token, self.asked_at, self._line = waiter, token, asked_at, line
+        self.waiter, self.token, self.asked_at, self._line = waiter, waiter.token, asked_at, line
 
     def give_back(self) -> None:
-        self._line.give_back(self.token)
+        self._line.give_back([self.token])
         self.stays_in_store = True
 
     def note_send(self) -> None:
@@ -61,32 +75,31 @@ class TakenMessage(LineMessage):
         return self._line.store.runner.connections.server == self._sent_to
 
     def acknowledge(self) -> None:
-        if not self.stays_in_store and self._sends_are_safe():
-            waiter = self.waiter
+        if not (self.stays_in_store or self.is_acknowledged) and self._sends_are_safe():
+            waiter, self.is_acknowledged = self.waiter, True
             if waiter.copied:
                 self._line.spent_copies.append(waiter.origin)
-            self._line.on_done(Done(self.token, waiter.id, waiter.origin, waiter.copied, not self.has_run))
+            self._line.done.append(Done(self.token, waiter.id, waiter.origin, waiter.copied, not self.has_run))
 
 
 class Line:
-    """A time limit can interrupt a thread while it asks, so this takes no locks: each change is one dict operation."""
-
-    #: Told of each waiter that a thread has dealt with.
-    on_done: Callable[[Done], None]
+    """All of a worker's threads use it at once. Each change is one operation on a dict or a deque."""
 
     def __init__(self, worker: Worker, placement: Placement, heartbeat: Heartbeat) -> None:
-        self._worker, self._placement, self._heartbeat = worker, placement, heartbeat
+        self._worker, self._broker_name, self._heartbeat = worker, placement.broker_name, heartbeat
         self.store = placement.store
         self.is_stopping = False
-        #: For each address that has waiters and that this worker serves: its actor's priority, and when it is due.
+        #: For each address that has waiters and that this worker serves: its priority, and when it is due.
         self.priorities: dict[str, int] = {}
         self._due_at: dict[str, float] = {}
-        #: By token, the waiters that no thread has in hand yet. It is ``None`` while the store is being asked.
-        self.offers: dict[str, TakenMessage | None] = {}
+        #: The waiters that have been taken, and that no thread has in hand yet.
+        self.offers: deque[TakenMessage] = deque()
+        #: The acknowledgements that go with the next step.
+        self.done: deque[Done] = deque()
+        #: By thread, how many waiters its step has asked for.
+        self.steps: dict[int, int] = {}
         #: The origins of the last waiters with safety copies that ended here.
         self.spent_copies: deque[str] = deque(maxlen=_SPENT_COPIES_KEPT)
-        self._runnable: dict[str, int] = {}
-        self._runnable_for: tuple[int, int] | None = None
 
     @property
     def is_serving(self) -> bool:
@@ -96,27 +109,25 @@ class Line:
     def is_open(self) -> bool:
         return self.is_serving and not self.store.health.error
 
-    def _priority_of(self, address: str) -> int | None:
-        """Nothing if this worker cannot run the address's waiters."""
-        queues, actors = consumed_queues(self._worker), self._worker.broker.actors
-        if self._runnable_for != (sizes := (len(queues), len(actors))):
-            route = self._placement.route
-            every = list(actors.values())
-            self._runnable = {route(q, actor.actor_name).address: actor.priority for q in queues for actor in every}
-            self._runnable_for = sizes
-        return self._runnable.get(address)
-
     def learn_due(self, address: str, due_in: float) -> bool:
         """Note that an address is due within so many milliseconds. Returns whether that is news to this worker."""
-        if address not in self.priorities:
-            if (priority := self._priority_of(address)) is None:
-                return False
-            self.priorities[address] = priority
+        if address not in self.priorities and not self._start_serving(address):
+            return False
         due_at = time.monotonic() + due_in / 1000
         is_sooner = due_at < self._due_at.setdefault(address, inf)
         if is_sooner:
             self._due_at[address] = due_at
         return is_sooner
+
+    def _start_serving(self, address: str) -> bool:
+        pools = {pool_of(self._broker_name, queue) for queue in consumed_queues(self._worker)}
+        if not address.startswith(tuple(pools)):
+            return False
+        priority, actor = split_address(address)
+        if actor and actor not in map(printable, list(self._worker.broker.actors)):
+            return False
+        self.priorities[address] = priority
+        return True
 
     def forget_all_but(self, addresses: Mapping[str, float]) -> None:
         for address in self.priorities.keys() - addresses.keys():
@@ -129,60 +140,79 @@ class Line:
         """When the first of these addresses is due, by the monotonic clock."""
         return min([self._due_at.get(address, inf) for address in addresses], default=inf)
 
-    def ask(self, ask: Ask, addresses: Sequence[str], *, has_free_thread: bool, token: str) -> Offer:
-        """Make a request that may take a waiter, which then is among the ``offers``."""
-        self.offers[token] = None
-        for address in addresses:
-            # Other threads need not ask as well. The answer says when they should.
-            self._due_at[address] = inf
-        asked_at = time.perf_counter()
-        priorities = [self.priorities.get(address, 0) for address in addresses]
-        offer = ask(Wish(token, addresses, priorities, has_free_thread))
-        for address, due_in in zip(addresses, offer.due_in, strict=True):
-            self.learn_due(address, due_in)
-        message = offer.taken and self._decoded(offer.taken, token)
-        if offer.taken and message:
-            self.offers[token] = TakenMessage(message, offer.taken, token, asked_at, self)
-        else:
-            del self.offers[token]
-        return offer
-
-    def _decoded(self, taken: Taken, token: str) -> Message[Any] | None:
-        if self.store.health.error and taken.grant.leased:
-            # The request was on its way during the outage, and may have overtaken a holder whose lease lapsed.
-            raise StoreError(*self.store.health.error.args)
+    def step(self, finish: Finish | None = None, addresses: Sequence[str] = (), wanted: int = 0) -> None:
+        """Tell the store all that there is to tell, and take up to ``wanted`` waiters, which become ``offers``."""
+        self.steps[thread := threading.get_ident()] = wanted
         try:
-            return Message.decode(taken.body)
-        except DecodeError:
-            logger.error("Waiting message %r cannot be decoded. It is set aside in the store.", taken.id)
-        arrival = Arrival(
-            taken.id.removesuffix(f"~{taken.origin}"), taken.origin, taken.address, "", copied=taken.copied
-        )
-        self.store.sleep(arrival, UNREADABLE.key("messages"), _UNREADABLE_RETRY, taken.body, token)
-        return None
+            step = Step([finish.ending] if finish else None, _first(self.done, MOST_A_STEP) or None)
+            if wanted:
+                step.tokens = [self.store.runner.new_token() for _ in range(wanted)]
+                step.addresses, step.priorities = addresses, [self.priorities.get(each, 0) for each in addresses]
+                # Other threads need not ask as well. The answer says when they should.
+                self._due_at.update(dict.fromkeys(addresses, inf))
+            finished = self._send(step) if step.endings or step.done or wanted else None
+            for done in step.done or ():
+                self._heartbeat.stop_renewing_taken(done.token)
+            if finish:
+                finish.on_answer(finished)
+        finally:
+            del self.steps[thread]
 
-    def abandon(self, token: str) -> None:
-        """If the answer to a request was never read, return whatever it took."""
-        if self.offers.get(token, False) is None:
-            del self.offers[token]
-            self.give_back(token)
-            # The request went on another connection, and may come second.
-            self._heartbeat.soon(partial(self.store.give_back, token))
-            self._heartbeat.beat_soon()
+    def _send(self, step: Step) -> Finished | None:
+        store, asked_at = self.store, time.perf_counter()
+        if store.health.error:
+            self._owe(Step(step.endings, step.done))
+            return None
+        try:
+            reply = store.step(step)
+            if store.health.error and any(taken.grant.leased for taken in reply.taken):
+                # The request was on its way during the outage, and may have overtaken a holder whose lease lapsed.
+                raise StoreError(*store.health.error.args)
+        except StoreError as error:
+            # After an error in a script, the next heartbeat has the lines tried again.
+            self._owe(Step(step.endings, step.done, None if isinstance(error, ScriptError) else step.tokens))
+            return None
+        for address, due_in in zip(step.addresses or (), reply.due_in, strict=True):
+            self.learn_due(address, due_in)
+        if reply.taken:
+            self._offer(reply.taken, asked_at)
+        return reply.finished[0] if reply.finished else None
 
-    def next_offer(self, asked_before: float = inf) -> TakenMessage | None:
-        for token, message in self.offers.copy().items():
-            if message is not None and message.asked_at < asked_before and self.offers.pop(token, None) is not None:
-                self._heartbeat.start_renewing_taken(token, message.waiter.origin if message.waiter.copied else None)
-                return message
+    def _owe(self, step: Step) -> None:
+        """The answer was never read, so whatever the step took goes back."""
+        if step.endings or step.done or step.returned:
+            self._heartbeat.soon(partial(self.store.step, step))
+
+    def _offer(self, all_taken: Sequence[Taken], asked_at: float) -> None:
+        aside, actors = [], self._worker.broker.actors
+        for taken in all_taken:
+            message = decoded(taken.body, counts_attempt=not taken.free)
+            if message is None:
+                logger.error("Waiting message %r cannot be decoded. It is set aside in the store.", taken.id)
+                arrival = Arrival(taken.id, taken.origin, free=taken.free, unused_token=taken.token)
+                arrival.sleep, arrival.sleep_key = _UNREADABLE_RETRY, UNREADABLE.key("messages")
+                self._heartbeat.insist(partial(self.store.join, [arrival], [], [taken.body]))
+            elif message.actor_name in actors:
+                self.offers.append(TakenMessage(message, taken, asked_at, self))
+            else:
+                aside.append(taken.token)
+        if aside:
+            self._heartbeat.insist(partial(self.store.step, Step(aside=aside)))
+
+    def next_offer(self) -> TakenMessage | None:
+        for message in _first(self.offers, 1):
+            waiter = message.waiter
+            self._heartbeat.start_renewing_taken(waiter.token, waiter.origin if waiter.copied else None)
+            return message
         return None
 
     def end(self, message: TakenMessage) -> None:
         """If it was not acknowledged, it returns to its place when its lease ends."""
-        self._heartbeat.stop_renewing_taken(message.token)
+        if not message.is_acknowledged:
+            self._heartbeat.stop_renewing_taken(message.token)
 
-    def give_back(self, token: str) -> None:
-        self._heartbeat.insist(partial(self.store.give_back, token))
+    def give_back(self, tokens: Sequence[str]) -> None:
+        self._heartbeat.insist(partial(self.store.step, Step(returned=tokens)))
 
     def restore_spent_copies(self) -> None:
         """Tell the store again which waiters ended here. If it died before it told the workers that keep their
@@ -191,13 +221,23 @@ class Line:
         if origins := list(self.spent_copies.copy()):
             self._heartbeat.soon(partial(self.store.restore_spent, origins))
 
-    def return_unwanted_offers(self) -> None:
-        """Give back all offers if the line is closed, and otherwise those that no thread has come for.
-
-        Nothing renews an offer's lease. Once that had ended, the waiter could run both elsewhere and here.
+    def tidy(self) -> None:
+        """Send the acknowledgements that no thread has. Give back all offers if the line is closed, and otherwise
+        those that no thread has come for: nothing renews an offer's lease, so it could then run twice at once.
         """
-        while self.offers and (
-            message := self.next_offer(time.perf_counter() - self._heartbeat.interval if self.is_open else inf)
-        ):
-            message.give_back()
-            self.end(message)
+        while self.done:
+            self.step()
+        oldest = [message.asked_at for message in self.offers.copy()][:1]
+        if oldest and (not self.is_open or oldest[0] < time.perf_counter() - self._heartbeat.interval):
+            self.give_back([message.token for message in _first(self.offers, len(self.offers))])
+
+
+def _first(items: deque[T], most: int) -> list[T]:
+    """Removes them. Another thread may be doing the same."""
+    first: list[T] = []
+    try:
+        while len(first) < most:
+            first.append(items.popleft())
+    except IndexError:
+        pass
+    return first

@@ -19,7 +19,6 @@ from .._config.policies import DOUBLING, WAIT, Timed, delay_of
 from .._config.retry_after import RetryAfter
 from .._dramatiq.note import Note, with_note
 from .._guards.kinds import CIRCUIT, RATE, SLEEP, split_key
-from .._lines.replies import Waiter
 from .attempts import max_backoff, plain_retry_after, would_retry
 from .job import Job
 
@@ -32,12 +31,11 @@ class Wait:
     """The message is in line already."""
 
     key: str | None
-    #: The message as it waits.
-    next_message: Message[Any]
-    waiter: Waiter
+    ticket: int
     expected_wait: int | None
     #: Whether this is a new wait, as opposed to a return to its place.
     is_release: bool
+    costs_attempt: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -227,10 +225,10 @@ def retry_later(job: Job, retry: RetryAfter | LimitExceeded) -> Outcome:
     waits = job.plan.options["rate_limit_release"] is WAIT
     if is_paused and waits and job.grant and _can_release(job, retry.delay):
         # Back to the head of the line, before the lock is freed, so that its key's order holds.
-        next_message, arrival = job.next_message(Note(), costs_attempt=True), job.arrival()
+        arrival = job.arrival(costs_attempt=True)
         arrival.started = job.grant.now
         with suppress(StoreError):
-            waiter = job.runtime.store.join(job.needs, arrival, next_message.encode())
-            return Wait(keys[0], next_message, waiter, retry.delay, is_release=True)
+            (joined,) = job.runtime.store.join([arrival], [job.needs], [job.message.encode()])
+            return Wait(keys[0], joined.ticket or 0, retry.delay, is_release=True, costs_attempt=True)
     # The pause may reach the store late, and outlast this release. Waiting it out is part of the same one.
     return release(job, keys[0], retry.delay, paid=waits)

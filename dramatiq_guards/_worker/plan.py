@@ -2,23 +2,26 @@
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from functools import partial
 from typing import Any, Protocol
 
 from dramatiq import Actor, MessageProxy
 
 from .._config.errors import ConfigurationError
-from .._config.keys import KeyPattern
+from .._config.keys import KeyPattern, printable
 from .._config.options import Options
 from .._config.parameters import Parameters
 from .._config.policies import DROP
 from .._config.schema import ATTEMPT_OPTIONS, MESSAGE_OPTIONS, ORDER_OPTIONS, deadline
 from .._config.settings import Environment, Settings
+from .._config.values import PRIORITY_BOUND, priority, weight
 from .._dramatiq.neighbours import time_limit_of
 from .._dramatiq.note import has_run, note_of
 from .._guards.circuit.demand import CircuitDemand
 from .._guards.demand import Demand
+from .._guards.rate.claim import RateClaim
 from .._guards.unique.demand import UniqueDemand
-from .order import standing_reader
+from .._lines.claims import Claim, Needs, Route
 
 
 class AnyGuard(Protocol):
@@ -46,25 +49,30 @@ class Plan:
         for name in options.given.keys() - actor.broker.actor_options:
             raise ConfigurationError(f"{options.where(name)} needs its guard. Add it with install(broker).")
         demands = [guard.demand(options) for guard in guards if options.is_on(guard.option)]
-        if not (demands or any(guard.option in actor.options for guard in guards)):
+        self.enabled: bool = settings["enabled"]
+        self.is_fair = self.enabled and options.is_on("fair_key")
+        if not (demands or "fair_key" in actor.options or any(guard.option in actor.options for guard in guards)):
             for name in ORDER_OPTIONS & options.given.keys() & actor.options.keys():
                 raise ConfigurationError(
                     f"{options.where(name)} orders a line, but the actor has no guard to wait for. "
-                    f"Add one, such as rate_limit, or remove {name}."
+                    f"Add one, such as rate_limit or fair_key, or remove {name}."
                 )
-        is_ordered = demands and any(options[name] is not None for name in ORDER_OPTIONS)
-        #: Reads a message's terms in a line, if any option sets them.
-        self.standing = standing_reader(options) if is_ordered and settings["enabled"] else None
+        #: Whether any option gives a message's place in a line.
+        self.is_ranked = self.enabled and any(options[name] is not None for name in ORDER_OPTIONS)
+        self._priority = options.reader("wait_priority", lambda value: None if value is None else priority(value))
+        self._weight = options.reader("fair_weight", lambda value: None if value is None else weight(value))
+        self._fair_key = options["fair_key"] and options.compiled("fair_key", partial(options.key, "fair_key"))
+        self.is_ordered = False
         self._retry_until = options.reader("retry_until", lambda value: None if value is None else deadline(value))
-        self.enabled: bool = settings["enabled"]
         self.demands = {demand.kind.name: demand for demand in demands if self.enabled}
         self.unique = next((each for each in self.demands.values() if isinstance(each, UniqueDemand)), None)
         self.circuit = next((each for each in self.demands.values() if isinstance(each, CircuitDemand)), None)
         self._drops_at_quota = options["rate_limit_release"] is DROP
-        self.guarded = self.enabled and bool(demands or ATTEMPT_OPTIONS & options.given.keys())
-        self.time_limit = time_limit_of(actor)
-        #: Whether its last message had to wait, in which case the next probably will.
-        self.is_crowded = False
+        self.guarded = self.enabled and bool(demands or self.is_fair or ATTEMPT_OPTIONS & options.given.keys())
+        self._time_limit = time_limit_of(actor)
+        declared = [(demand.kind, pattern) for demand in demands for pattern in demand.declared]
+        #: The keys that all its messages need.
+        self._fixed = {kind.key(pattern.start) for kind, pattern in declared if not pattern.open_ended}
         self.has_deadline = self.guarded and options.is_on("retry_until")
 
     def for_message(self, message_options: Mapping[str, Any]) -> "Plan":
@@ -79,8 +87,43 @@ class Plan:
             return self
         return Plan(self.actor, self._guards, self.options.settings, self.options.parameters, message_options)
 
+    def claims(self, message: MessageProxy) -> list[Claim]:
+        return [claim for demand in self.demands.values() for claim in demand.claims(message)]
+
+    def time_limit_of(self, message: MessageProxy) -> int:
+        options = message.options
+        return time_limit_of(self.actor, options["time_limit"]) if "time_limit" in options else self._time_limit
+
+    def needs(self, message: MessageProxy, claims: Sequence[Claim], route: Route) -> Needs:
+        first, share, tenant = None, None, tenant_of(claims)
+        if self.is_ranked:
+            first, share = self._priority(message), self._weight(message)
+        if self.is_fair:
+            # Messages whose callable returns None are one tenant, with no name.
+            tenant = printable(self._fair_key(message) or "")
+        if first is None:
+            # RabbitMQ delivers a higher `broker_priority` first.
+            urgency = message.options.get("broker_priority")
+            first = max(-PRIORITY_BOUND, min(route.priority - (urgency if type(urgency) is int else 0), PRIORITY_BOUND))
+        rates = [claim for claim in claims if isinstance(claim, RateClaim)]
+        whole_quotas = [claim.key for claim in rates if claim.by is None]
+        fixed = tuple(claim.key for claim in claims if claim.key in self._fixed or claim.key in whole_quotas)
+        # A pause that stops every message of a lock leaves nobody to give way to.
+        shares_lock = any(claim.has_order() and not claim.key.partition(":")[2].startswith("@") for claim in claims)
+        yields = tuple(claim.key for claim in rates if shares_lock or claim.key not in self._fixed)
+        time_limit = self.time_limit_of(message)
+        return Needs(
+            route, tuple(claims), first, time_limit, tenant, share or 1, self.is_fair, self.is_ordered, fixed, yields
+        )
+
     def deadline(self, message: MessageProxy) -> int | None:
         until = self._retry_until(message) if self.has_deadline else None
         if isinstance(until, datetime):
             return int(until.timestamp() * 1000)
         return until and note_of(message.options).get("first_due", message.message_timestamp) + until
+
+
+def tenant_of(claims: Sequence[Claim]) -> str | None:
+    """With no ``fair_key``, messages take turns by the values of their limits' ``by`` keys."""
+    values = [claim.by for claim in claims if isinstance(claim, RateClaim) and claim.by is not None]
+    return ", ".join(dict.fromkeys(values)) if values else None

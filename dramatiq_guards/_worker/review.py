@@ -1,22 +1,24 @@
 """The thread that keeps waiting messages' limits in step with the running code.
 
 It works out again what the first waiter of each lane needs, and tells the store. That is how a deploy,
-or a callable's new answer, reaches messages that wait. It also moves the waiters of format 1.
+or a callable's new answer, reaches messages that wait. It also moves the waiters of earlier formats.
 """
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from dramatiq import Actor, Broker, Message, MessageProxy
-from dramatiq.errors import DecodeError
 
 from .._config.errors import StoreError
 from .._config.events import logger
+from .._dramatiq.note import decoded
+from .._guards.rate.claim import rules_of
+from .._lines import replies
+from .._lines.claims import Needs, StoredNeeds, stored
 from .._lines.placement import Placement
-from .._lines.requests import Arrival, Needs, Revision
+from .._lines.requests import Revision
 from .._migrate.upgrade import upgrade
 from .._store.background import Background
-from .needs import arrival_of, claims_of, needs_of, unknown_needs
 from .plan import Plan
 
 #: How long a review lasts, in milliseconds. With the most a second, 1,000 lanes are reviewed within 10 s.
@@ -36,8 +38,8 @@ class Review(Background):
         super().__init__("review")
         self._broker, self._placement, self._plan_for, self._addresses = broker, placement, plan_for, addresses
         self._store = placement.store
-        #: Whether the store has waiters of format 1. It is unknown until the first heartbeat.
-        self.has_format_1: bool | None = None
+        #: Whether the store has waiters of an earlier format. It is unknown until the first heartbeat.
+        self.has_old_waiters: bool | None = None
         self.has_upgraded = False
         self._to_visit: list[str] = []
 
@@ -45,9 +47,9 @@ class Review(Background):
         if self.stopping or self._store.health.error:
             return 1
         try:
-            if self.has_format_1:
+            if self.has_old_waiters:
                 self.upgrade()
-            self.has_upgraded = self.has_upgraded or self.has_format_1 is not None
+            self.has_upgraded = self.has_upgraded or self.has_old_waiters is not None
             return 0 if self._review_some() else 1
         except StoreError:
             # An address that a script fails on must not keep the others from their reviews.
@@ -55,56 +57,66 @@ class Review(Background):
             return 1
 
     def upgrade(self) -> None:
-        for _ in upgrade(self._store.runner, self._describe):
+        for _ in upgrade(self._store, self._describe):
             if self.stopping:
                 return
 
     def _review_some(self) -> bool:
-        """Returns whether any waiter moved, so that the one behind it is due at once."""
+        """Returns whether any waiter has changed, so that those behind it are due at once."""
         addresses = self._addresses()
         self._to_visit = self._to_visit or list(addresses)
         # Every address is visited within a few seconds, at a few requests a second.
-        visits, budget, moved = max(len(addresses) // 4, 2), _MOST_A_SECOND, False
-        while self._to_visit and visits and budget > 0 and not self.stopping:
-            address = self._to_visit[-1]
-            looked_at, moves = self.review(address, AGE)
-            budget, moved = budget - looked_at + moves, moved or moves > 0
-            if moves:
-                budget -= 1
-            elif looked_at < _MOST_A_SCRIPT:
+        budget, has_changed = _MOST_A_SECOND, False
+        for _ in range(max(len(addresses) // 4, 2)):
+            if self._to_visit and budget > 0:
+                looked_at, changed = self.review(self._to_visit[-1], AGE, budget)
+                budget, has_changed = budget - looked_at, has_changed or changed > 0
                 self._to_visit.pop()
-                visits -= 1
-        return moved
+        return has_changed
 
-    def review(self, address: str, age: int) -> tuple[int, int]:
-        """Returns how many lanes were looked at, and how many waiters moved."""
-        reply = self._store.review(address, age, _MOST_A_SCRIPT)
-        revisions = [
-            Revision(review.subject, review.id, review.origin, needs)
-            for review in reply.reviews
-            if (message := _decoded(review.body)) and (needs := self._needs_of(message))
-        ]
-        return reply.looked_at, self._store.revise(revisions, self._addresses()) if revisions else 0
+    def review(self, address: str, age: int, most: int = _MOST_A_SECOND) -> tuple[int, int]:
+        """Returns how many waiters were looked at, and how many of them have changed."""
+        looked_at = changed = 0
+        revisions: list[Revision] = []
+        needs: list[StoredNeeds] = []
+        while revisions or (looked_at < most and not self.stopping):
+            wanted = 0 if self.stopping else max(min(most - looked_at, _MOST_A_SCRIPT), 0)
+            reply = self._store.review(address, age, wanted, revisions, needs, self._addresses())
+            needs = []
+            revisions = [revision for each in reply.reviews if (revision := self._revision(each, needs))]
+            looked_at, changed = looked_at + reply.looked_at, changed + len(revisions)
+            if not (revisions or reply.has_more):
+                break
+        return looked_at, changed
 
-    def _needs_of(self, message: Message[Any]) -> Needs | None:
-        proxy, route = MessageProxy(message), self._placement.route(message.queue_name, message.actor_name)
+    def _revision(self, review: replies.Review, all_needs: list[StoredNeeds]) -> Revision | None:
+        """Returns nothing if the waiter is to stay as it is. Otherwise its needs are added to the list."""
+        message = decoded(review.body)
+        if message and message.actor_name not in self._broker.actors:
+            return Revision(review.id, review.origin, review.lane)
+        if not (message and (described := self._describe(message))):
+            return None
+        needs, deadline = stored(described[0]), described[1]
+        if (needs.name, deadline is not None) == (review.needs, review.has_deadline):
+            return None
+        # A callable that never answers the same would have its whole backlog reviewed for ever.
+        if not (again := self._describe(message)) or again[0] != described[0]:
+            return None
+        all_needs.append(needs)
+        return Revision(review.id, review.origin, review.lane, needs.name, deadline)
+
+    def _describe(self, message: Message[Any]) -> tuple[Needs, int | None] | None:
+        """Its needs and its deadline."""
+        proxy = MessageProxy(message)
         try:
             plan = self._plan_for(self._broker.get_actor(message.actor_name)).for_message(message.options)
-            return needs_of(plan, proxy, claims_of(plan, proxy), route, plan.deadline(proxy))
+            claims = plan.claims(proxy)
+            # A cost that can never fit must not block its lane. The worker that takes the message dead-letters it.
+            if any(rule.cost > rule.capacity for _, _, rule in rules_of(claims)):
+                claims = []
+            route = self._placement.route(message.queue_name, plan.actor)
+            return plan.needs(proxy, claims, route), plan.deadline(proxy)
         except Exception as error:
             # The message keeps what it has. When it is taken, the same error counts as its actor's.
             logger.debug("Message %r could not be reviewed: %s", message.message_id, type(error).__name__)
             return None
-
-    def _describe(self, body: bytes, origin: str) -> tuple[Arrival, Needs] | None:
-        if not (message := _decoded(body)):
-            return None
-        route = self._placement.route(message.queue_name, message.actor_name)
-        return arrival_of(message, origin, route), self._needs_of(message) or unknown_needs(route)
-
-
-def _decoded(body: bytes) -> Message[Any] | None:
-    try:
-        return Message.decode(body)
-    except DecodeError:
-        return None

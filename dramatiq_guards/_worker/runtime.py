@@ -1,6 +1,5 @@
 """What a worker process shares between its messages: the store, its work queues, its threads and its reports."""
 
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,22 +8,23 @@ from dramatiq import Actor, Broker, Worker
 from .._config.errors import StoreError
 from .._config.events import GuardEvent, Reporter, logger
 from .._config.settings import Settings
+from .._config.values import duration_text
 from .._copies.keeper import Copies
 from .._dramatiq.brokers import confirm_deliveries
 from .._dramatiq.consumers import Hooks, wrap_consumers
 from .._dramatiq.neighbours import has_prometheus
 from .._dramatiq.worker import replace_work_queue
+from .._guards.kinds import split_key
 from .._guards.rate.charges import Corrections
 from .._lines.operator import Operator
 from .._lines.placement import Placement
-from .._lines.replies import Beat
+from .._lines.replies import Beat, Notice
 from .._store.background import Background
 from .._store.subscription import Listener, Subscription
 from .callers import Callers
 from .heartbeat import Heartbeat
 from .line import Line
 from .metrics import Metrics
-from .notices import log_override
 from .plan import Plan
 from .review import Review
 from .work_queue import WorkQueue
@@ -32,7 +32,7 @@ from .work_queue import WorkQueue
 
 class Runtime:
     def __init__(self, broker: Broker, settings: Settings, plan_for: Callable[[Actor[..., Any]], Plan]) -> None:
-        self._broker, self._plan_for = broker, plan_for
+        self.broker = broker
         self.placement = placement = Placement(broker, settings)
         self.store = store = placement.store
         self.operator = Operator(store.runner)
@@ -41,13 +41,14 @@ class Runtime:
         self.reporter = Reporter(settings.listeners)
         self.callers = Callers()
         self.work_queues: dict[Worker, WorkQueue] = {}
+        #: The actors whose last message had to wait, in which case the next probably will.
+        self.crowded: set[str] = set()
         self.heartbeat = Heartbeat(store, self.served_addresses, self._hear_beat)
         self.corrections = Corrections(store, self.heartbeat.insist, self.heartbeat.soon)
         self.review = Review(broker, placement, plan_for, self.served_addresses)
         self._copies = Copies(broker, placement, lambda: self.review.has_upgraded)
         self._listener = Listener(Subscription(store.runner), self._hear_news)
         self._metrics: Metrics | None = None
-        self._token_numbers = itertools.count()
         self._epoch: int | None = None
         self._reported: set[str] = set()
         store.runner.connections.on_problem = self._report_problem
@@ -56,20 +57,18 @@ class Runtime:
     def _threads(self) -> list[Background]:
         return [each for each in (self.review, self._copies, self._metrics, self.heartbeat, self._listener) if each]
 
-    def add_worker(self, worker: Worker) -> None:
+    def add_worker(self, worker: Worker, hooks: Hooks) -> None:
         line = Line(worker, self.placement, self.heartbeat)
-        self.work_queues[worker] = WorkQueue(line, self.heartbeat, worker.worker_threads, self.new_token)
+        self.work_queues[worker] = WorkQueue(line, self.heartbeat, worker.worker_threads)
         replace_work_queue(worker, self.work_queues[worker])
         if len(self.work_queues) > 1:
             return
         self.store.runner.take_new_name()
         self.store.link_scripts()
         self.store.health.is_watched = True
-        confirm_deliveries(self._broker)
-        self._unwrap_consumers = wrap_consumers(
-            self._broker, self._copies, Hooks(self.heartbeat.beat_soon), has_copies=self.waits_in_broker
-        )
-        if self._metrics is None and has_prometheus(self._broker):
+        confirm_deliveries(self.broker)
+        self._unwrap_consumers = wrap_consumers(self.broker, self._copies, hooks, has_copies=self.waits_in_broker)
+        if self._metrics is None and has_prometheus(self.broker):
             self._metrics = Metrics(self.operator)
             self.reporter.listeners.append(self._metrics.count)
         placement = self.placement
@@ -81,7 +80,7 @@ class Runtime:
         """Take no more waiters. Leases are still renewed, for the actors that have yet to end."""
         if queue := self.work_queues.get(worker):
             queue.line.is_stopping = True
-            queue.line.return_unwanted_offers()
+            queue.line.tidy()
 
     def remove_worker(self, worker: Worker) -> None:
         self.wind_down(worker)
@@ -90,10 +89,6 @@ class Runtime:
                 thread.stop()
             self._unwrap_consumers()
             self.store.close()
-
-    def new_token(self) -> str:
-        """Names one execution, which is what a lease belongs to."""
-        return f"{self.store.runner.worker}.{next(self._token_numbers)}"
 
     def served_addresses(self) -> list[str]:
         """Those that have waiters, and that this process would run now."""
@@ -121,13 +116,13 @@ class Runtime:
             self.learn_due(address, due_in)
         for queue in list(self.work_queues.values()):
             queue.line.forget_all_but(beat.due_in)
-            queue.line.return_unwanted_offers()
+            queue.tidy()
         if not served.issuperset(self.served_addresses()):
             # Other pools pass over an address until they hear that it is served.
             self.heartbeat.beat_soon()
             self.review.wake()
-        if beat.has_format_1 != self.review.has_format_1:
-            self.review.has_format_1 = beat.has_format_1
+        if beat.has_old_waiters != self.review.has_old_waiters:
+            self.review.has_old_waiters = beat.has_old_waiters
             self.review.wake()
         if beat.epoch != self._epoch:
             self._epoch = beat.epoch
@@ -136,7 +131,7 @@ class Runtime:
             self._copies.ask_about_all()
         self._listener.check(beat.is_subscribed)
         for notice in beat.notices:
-            log_override(notice)
+            _log_override(notice)
 
     def _hear_news(self, news: str, subject: str) -> None:
         if news == "due":
@@ -164,3 +159,14 @@ class Runtime:
         effect = f"Guarded messages {effect}" if self.work_queues else "Limiters and unique sends cannot use it"
         logger.error("The guards' store is unavailable. %s until it is back. %s", effect, error)
         self.reporter.report(GuardEvent("store_error", exception=error))
+
+
+def _log_override(notice: Notice) -> None:
+    """The store hands each notice to one worker."""
+    name, original = split_key(notice.key)[1], notice.original or "the code's limit"
+    if notice.event == "set":
+        how_long = f"for {duration_text(notice.duration)}" if notice.duration else "until it is unset"
+        logger.warning("Override started: %r has %s in place of %s, %s.", name, notice.value, original, how_long)
+    else:
+        cause = "Its time was up" if notice.event == "expired" else "It was unset"
+        logger.warning("Override ended: %r has %s again, in place of %s. %s.", name, original, notice.value, cause)

@@ -4,47 +4,40 @@ import heapq
 import itertools
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
-from functools import partial
 from math import inf
 from queue import Empty
 from typing import Any
 
-from .._config.errors import ScriptError, StoreError
 from .._dramatiq.worker import WorkItem
-from .._lines.replies import Finished, Offer
-from .._lines.requests import Done, Ending
 from .heartbeat import Heartbeat
-from .line import Ask, Line, TakenMessage
+from .line import MOST_A_STEP, Finish, Line, TakenMessage
 
 
-class _Hand:
-    """What one thread has in hand. Dramatiq's ``task_done`` does not say which message it is about."""
+class _Thread:
+    """One of a worker's. Dramatiq's ``task_done`` does not say which message it is about."""
 
     def __init__(self, queue: "WorkQueue") -> None:
         self.queue = queue
         self.taken: TakenMessage | None = None
-        #: The token of its latest request for a waiter.
-        self.asked_with: str | None = None
 
 
-_hand: ContextVar[_Hand | None] = ContextVar("dramatiq_guards_hand", default=None)
+_this_thread: ContextVar[_Thread] = ContextVar("dramatiq_guards_thread")
 
 
 class WorkQueue:
-    """Stands in for a worker's ``work_queue``. Like the line, it takes no lock where a thread can be interrupted."""
+    """Stands in for a worker's ``work_queue``."""
 
-    def __init__(self, line: Line, heartbeat: Heartbeat, threads: int, new_token: Callable[[], str]) -> None:
-        self.line, self._heartbeat, self._threads, self._new_token = line, heartbeat, threads, new_token
-        line.on_done = self._acknowledge
+    def __init__(self, line: Line, heartbeat: Heartbeat, threads: int) -> None:
+        self.line, self._heartbeat, self._threads = line, heartbeat, threads
         self._delivered: list[tuple[int, int, WorkItem]] = []
         self._numbers = itertools.count()
         #: The threads that wait for work, and when each will wake by itself.
-        self._idle: dict[_Hand, float] = {}
-        #: The threads that run a waiter, or are asking for one.
-        self._from_line: set[_Hand] = set()
+        self._idle: dict[_Thread, float] = {}
+        #: The threads that have a message, and those of them that took it from a line or may be about to.
+        self._busy: set[_Thread] = set()
+        self._from_line: set[_Thread] = set()
         self._line_went_last = False
         #: Idle threads wait to acquire this. Releasing it wakes one, which wakes the next if there is more to do.
         self._wake_up = threading.Lock()
@@ -65,16 +58,15 @@ class WorkQueue:
     def get(self, block: bool = True, timeout: float | None = None) -> WorkItem:
         if not block:
             return self.get_nowait()
-        hand = _hand.get()
-        if hand is None:
-            _hand.set(hand := _Hand(self))
-        item = self._find_work(hand) or self._wait_for_work(hand, timeout or 1)
+        thread = _this_thread.get(None)
+        if thread is None:
+            _this_thread.set(thread := _Thread(self))
+        item = self._find_work(thread) or self._wait_for_work(thread, timeout or 1)
         if item is None:
             raise Empty
+        self._busy.add(thread)
         self.activity += 1
-        if self._delivered or self.line.priorities:
-            # This may have been the only thread that knew when to wake.
-            self._pass_on_watch(timeout or 1)
+        self.pass_on_watch(timeout or 1)
         return item
 
     def get_nowait(self) -> WorkItem:
@@ -85,23 +77,27 @@ class WorkQueue:
             raise Empty from None
 
     def task_done(self) -> None:
-        hand = _hand.get()
-        if hand and hand.asked_with:
-            self.line.abandon(hand.asked_with)
-            self.line.return_unwanted_offers()
-            hand.asked_with = None
+        thread = _this_thread.get(None)
         self.activity += 1
-        if hand and hand.taken:
-            self.line.end(hand.taken)
-            hand.taken = None
-            self._from_line.discard(hand)
+        if thread and thread.taken:
+            if thread.taken.finish:
+                self.step(thread, thread.taken.finish)
+            self.line.end(thread.taken)
+            thread.taken = None
+            self._from_line.discard(thread)
         else:
             with self._counting:
                 self._unfinished_deliveries -= 1
+        if thread:
+            self._busy.discard(thread)
+        if self.line.priorities and not self.line.is_serving:
+            # This thread will not come for more work.
+            self.line.tidy()
 
     @property
     def unfinished_tasks(self) -> int:
-        return self._unfinished_deliveries + len(self.line.offers) + len(self._from_line)
+        line = self.line
+        return self._unfinished_deliveries + len(self._from_line) + len(line.done) + len(line.steps) + len(line.offers)
 
     def join(self) -> None:
         while self.unfinished_tasks:
@@ -115,44 +111,69 @@ class WorkQueue:
 
     # Choosing between the line and the queue.
 
+    @property
+    def free_threads(self) -> int:
+        """Those for which there is no work yet."""
+        return self._threads - len(self._busy) - len(self._delivered) - len(self.line.offers)
+
+    def delivered_actors(self) -> list[str]:
+        return [item.message.actor_name for _, _, item in self._delivered.copy()]
+
     def wake_a_thread(self) -> None:
         if self._idle and self._wake_up.locked():
             # Another thread may have released it since.
             with suppress(RuntimeError):
                 self._wake_up.release()
 
-    def _pass_on_watch(self, timeout: float) -> None:
-        """Wake an idle thread if there will be work before one would wake by itself."""
-        due_at, now = self.line.first_due(list(self.line.priorities)), time.monotonic()
-        has_work = self._delivered or self.line.offers or due_at <= now
+    def tidy(self) -> None:
+        """For the heartbeat. While its step is on its way, idle threads leave the line to it."""
+        must_tell = bool(self.line.done)
+        self.line.tidy()
+        if must_tell:
+            self.wake_a_thread()
+
+    def pass_on_watch(self, timeout: float = 1) -> None:
+        """This thread is about to be busy. Wake an idle one if there will be work before one would wake by itself."""
+        line = self.line
+        if not (self._delivered or line.priorities or line.done):
+            return
+        due_at, now = line.first_due(list(line.priorities)), time.monotonic()
+        must_tell = line.done and not (line.steps or line.offers)
+        if must_tell and len(self._busy) == self._threads:
+            self._heartbeat.soon(self.tidy)
+        has_work = must_tell or self._delivered or line.offers or due_at <= now
         if has_work or (due_at < now + timeout and not self._is_watched(due_at)):
             self.wake_a_thread()
 
     def _is_watched(self, due_at: float) -> bool:
         return min(self._idle.copy().values(), default=inf) <= due_at
 
-    def _wait_for_work(self, hand: _Hand, timeout: float) -> WorkItem | None:
+    def _wait_for_work(self, thread: _Thread, timeout: float) -> WorkItem | None:
         """One thread waits for the line to be due. If all did, all would wake for each waiter."""
-        now = time.monotonic()
-        self._idle[hand] = now + timeout
+        line, now = self.line, time.monotonic()
+        self._idle[thread] = now + timeout
         try:
-            # Work may have come before this thread counted as idle.
-            if not (self._delivered or any(self.line.offers.copy().values())):
-                due_at = self.line.first_due(self._addresses_in_turn(hand))
+            # Work may have come before this thread counted as idle. A thread whose step is on its way sees to the rest.
+            if not (self._delivered or line.offers or (line.done and not line.steps)):
+                due_at = inf if line.steps else line.first_due(self._addresses_in_turn(thread))
                 if due_at <= now or not self._is_watched(due_at):
-                    self._idle[hand] = min(due_at, now + timeout)
-                self._wake_up.acquire(timeout=max(self._idle[hand] - now, 0))
+                    self._idle[thread] = min(due_at, now + timeout)
+                self._wake_up.acquire(timeout=max(self._idle[thread] - now, 0))
         finally:
-            self._idle.pop(hand, None)
-        return self._find_work(hand)
+            self._idle.pop(thread, None)
+        return self._find_work(thread)
 
-    def _find_work(self, hand: _Hand) -> WorkItem | None:
-        if self.line.priorities or self.line.offers:
-            self._from_line.add(hand)
-            if taken := self.line.next_offer() or self._take(hand):
-                hand.taken, self._line_went_last = taken, True
+    def _find_work(self, thread: _Thread) -> WorkItem | None:
+        line = self.line
+        if line.priorities or line.offers or line.done:
+            self._from_line.add(thread)
+            # What comes up during one step goes together in the next, so batches form with no waiting.
+            if not (line.offers or line.steps):
+                self.step(thread)
+            if taken := line.next_offer():
+                thread.taken, self._line_went_last = taken, True
                 return WorkItem(0, taken)
-            self._from_line.discard(hand)
+            self._from_line.discard(thread)
         try:
             item = heapq.heappop(self._delivered)[2]
         except IndexError:
@@ -160,67 +181,35 @@ class WorkQueue:
         self._line_went_last = False
         return item
 
-    def _addresses_in_turn(self, hand: _Hand) -> list[str]:
+    def _addresses_in_turn(self, thread: _Thread) -> list[str]:
         """The addresses whose waiters this thread would run before the next delivered message."""
         line = self.line
         if not (line.priorities and line.is_open):
             return []
         next_delivered = self._delivered[:1]
-        line_threads = len(self._from_line) - (hand in self._from_line) + len(line.offers)
         # A lone thread must take turns, or the line would have it for good.
-        if not next_delivered or (self._threads > 1 and 2 * line_threads < self._threads):
+        if not next_delivered or (self._threads > 1 and 2 * self._line_threads(thread) < self._threads):
             return list(line.priorities)
         # Lower goes first, and a tie goes to whichever did not go last.
         worst_allowed = next_delivered[0][0] - (1 if self._line_went_last else 0)
         return [address for address, priority in line.priorities.copy().items() if priority <= worst_allowed]
 
-    def _due_addresses(self, hand: _Hand) -> list[str]:
-        addresses = self._addresses_in_turn(hand)
-        return addresses if self.line.first_due(addresses) <= time.monotonic() else []
+    def _line_threads(self, but: _Thread) -> int:
+        return len(self._from_line) - (but in self._from_line) + len(self.line.offers)
 
-    # Requests that may take a waiter.
-
-    def _ask(self, hand: _Hand, ask: Ask, addresses: list[str]) -> Offer:
-        if hand.asked_with:
-            self.line.abandon(hand.asked_with)
-        hand.asked_with = token = self._new_token()
-        try:
-            return self.line.ask(ask, addresses, has_free_thread=bool(self._idle), token=token)
-        except StoreError as error:
-            if isinstance(error, ScriptError):
-                # The next heartbeat has it tried again.
-                del self.line.offers[token]
-            self.line.abandon(token)
-            raise
-
-    def _take(self, hand: _Hand) -> TakenMessage | None:
-        if addresses := self._due_addresses(hand):
-            with suppress(StoreError):
-                self._ask(hand, self.line.store.take, addresses)
-                return self.line.next_offer()
-        return None
-
-    def _acknowledge(self, done: Done) -> None:
-        store, hand = self.line.store, _hand.get()
-        # A waiter that was taken when the actor ended is this thread's next work already.
-        if hand and not self.line.offers.get(hand.asked_with or "") and (addresses := self._due_addresses(hand)):
-            with suppress(StoreError):
-                self._ask(hand, partial(store.acknowledge_and_take, done), addresses)
-                return
-        self._heartbeat.insist(partial(store.acknowledge, done))
-
-    def finish_and_take(self, hand: _Hand, ending: Ending) -> Finished | None:
-        addresses = self._addresses_in_turn(hand)
-        if not addresses or self.line.offers.get(hand.asked_with or ""):
-            return None
-        offer = self._ask(hand, partial(self.line.store.finish_and_take, ending), addresses)
-        if offer.taken or self.line.first_due(addresses) < time.monotonic() + 1:
-            # An idle thread can start on it while this one runs its message's last hooks.
-            self.wake_a_thread()
-        return offer.finished or Finished()
+    def step(self, thread: _Thread, finish: Finish | None = None) -> None:
+        """If a line is due, or a lock is being freed, also take a waiter for this thread and each that is free."""
+        line, addresses, wanted = self.line, self._addresses_in_turn(thread), 0
+        if addresses and (finish or line.first_due(addresses) <= time.monotonic()):
+            free = self.free_threads + (thread in self._busy) - sum(line.steps.copy().values())
+            wanted = min(max(free, 0 if line.offers else 1), MOST_A_STEP)
+        if finish or wanted or line.done:
+            line.step(finish, addresses, wanted)
 
 
-def finish_and_take(ending: Ending) -> Finished | None:
-    """End an execution and take the next waiter in one round trip. Returns nothing if this thread wants no waiter."""
-    hand = _hand.get()
-    return hand.queue.finish_and_take(hand, ending) if hand else None
+def finish_now(finish: Finish) -> None:
+    """End this thread's execution, and take the waiter that comes next in the same round trip."""
+    thread = _this_thread.get()
+    thread.queue.step(thread, finish)
+    # An idle thread can start on it while this one runs its message's last hooks.
+    thread.queue.pass_on_watch()

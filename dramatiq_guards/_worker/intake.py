@@ -1,0 +1,102 @@
+"""Putting prefetched messages in line from the consumer's thread, in one script and with no hooks.
+
+A message that will have to wait needs no worker thread to say so. Nor can one with a ``fair_key`` wait for a thread in
+the broker's queue, where one tenant's flood would be ahead of everyone. Anything unusual is left to a thread.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from dramatiq import Actor, MessageProxy
+
+from .._config.errors import StoreError
+from .._config.schema import NOTE
+from .._dramatiq.adapters import needs_hooks_on_arrival, show_as_delayed
+from .._dramatiq.brokers import resend_all
+from .._dramatiq.note import OF_ONE_WAIT, Note, note_of
+from .._lines.replies import Joined
+from .._store.runner import FORMAT
+from .admission import too_costly
+from .job import Job
+from .line import MOST_A_STEP
+from .outcomes import has_attempt_left
+from .plan import Plan
+from .runtime import Runtime
+
+PlanFor = Callable[[Actor[..., Any]], Plan]
+
+
+def take_in(runtime: Runtime, plan_for: PlanFor, messages: list[MessageProxy]) -> list[MessageProxy]:
+    """Returns the messages that are left for the threads. The others can be acknowledged."""
+    queues = [queue for queue in list(runtime.work_queues.values()) if queue.line.is_open]
+    if not queues:
+        return messages
+    free, jobs = sum(queue.free_threads for queue in queues), {}
+    # Joining ahead of a message that is on its way to a thread would upset their actor's order.
+    passed = {name for queue in queues for name in queue.delivered_actors()}
+    for message in messages:
+        actor = runtime.broker.actors.get(message.actor_name)
+        plan = plan_for(actor) if actor else None
+        must_wait = message.actor_name in runtime.crowded and message.actor_name not in passed
+        if plan and (must_wait or (plan.is_fair and free <= 0)) and (job := _plain_job(runtime, plan, message)):
+            jobs[message] = job
+        else:
+            free -= 1
+    offered = list(jobs.items())
+    for first in range(0, len(offered), MOST_A_STEP):
+        for message in _join(runtime, dict(offered[first : first + MOST_A_STEP])):
+            del jobs[message]
+    return [message for message in messages if message not in jobs]
+
+
+def _plain_job(runtime: Runtime, plan: Plan, message: MessageProxy) -> Job | None:
+    if needs_hooks_on_arrival(message) or not OF_ONE_WAIT.isdisjoint(note_of(message.options)):
+        return None
+    # A job writes in its message, and a thread may yet get this one.
+    job = Job(runtime, plan, MessageProxy(message.copy()))
+    try:
+        job.work_out_claims()
+    except Exception:
+        # A thread meets the same error, where it counts as the actor's.
+        return None
+    demands = job.plan.demands.values()
+    is_plain = all(demand.always_waits for demand in demands) and not (job.plan.unique or job.plan.is_ordered)
+    has_attempt = has_attempt_left(job) or not job.claims
+    return job if is_plain and has_attempt and not too_costly(job) else None
+
+
+def _join(runtime: Runtime, jobs: dict[MessageProxy, Job]) -> list[MessageProxy]:
+    """Returns those that have not joined."""
+    arrivals = [job.arrival(costs_attempt=True) for job in jobs.values()]
+    for arrival in arrivals:
+        arrival.if_blocked = True
+    needs, bodies = [job.needs for job in jobs.values()], [job.message.encode() for job in jobs.values()]
+    try:
+        replies = runtime.store.join(arrivals, needs, bodies, runtime.served_addresses())
+    except StoreError:
+        for message, job in jobs.items():
+            # The store may have made it a waiter before it failed, and will know it by this.
+            message.options[NOTE] = note_of(message.options) | Note(v=FORMAT, id=job.origin)
+        return list(jobs)
+    joined = {job: reply for job, reply in zip(jobs.values(), replies, strict=True) if reply.ticket is not None}
+    runtime.crowded -= {job.message.actor_name for job in jobs.values()}
+    runtime.crowded |= {job.message.actor_name for job, reply in joined.items() if reply.blocked}
+    _see_off(runtime, joined)
+    return [message for message, job in jobs.items() if job not in joined]
+
+
+def _see_off(runtime: Runtime, joined: dict[Job, Joined]) -> None:
+    if runtime.waits_in_broker:
+        copies = []
+        for job, reply in joined.items():
+            message = job.next_message(Note(ticket=reply.ticket or 0), costs_attempt=bool(reply.blocked))
+            copies.append(job.safety_copy(message, reply.expected_wait))
+        resend_all(runtime.broker, copies)
+    for address in {job.route.address for job in joined}:
+        runtime.learn_due(address, math.inf)
+    show_as_delayed(runtime.broker, [job.message.message_id for job in joined])
+    for job, reply in joined.items():
+        if reply.blocked:
+            job.report_blocks(reply.blocked)
+            job.report("released", reply.blocked[0], delay=reply.expected_wait)
