@@ -347,11 +347,17 @@ def test_a_button_after_signing_out_says_so(app, page):
     notice(page).to_contain_text("Nothing was done. You no longer have access")
 
 
-def test_a_search_for_an_id_shows_the_message_once_it_waits(app, page):
+@pytest.mark.parametrize("store_is_down", [False, True])
+def test_a_search_for_an_id_shows_the_message_once_it_waits(app, page, redis_server, store_is_down):
     message = app.sync.message("acme")
-    page.goto(f"{app.address}?q={message.message_id}")
+    if store_is_down:
+        redis_server.kill()
+    assert page.goto(f"{app.address}?q={message.message_id}").status == (503 if store_is_down else 200)
+    if store_is_down:
+        redis_server.start()
+    app.control.pause("crm:acme")
     app.broker.enqueue(message)
-    expect(page.locator(".lead")).to_contain_text("It waits for the quota crm:acme")
+    expect(page.locator(".lead")).to_contain_text("crm:acme is paused")
     assert page.url == f"{app.address}message?id={message.message_id}"
     page.keyboard.type("/new")
     expect(page.get_by_role("searchbox")).to_have_value("new")

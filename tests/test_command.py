@@ -138,6 +138,7 @@ def test_a_key_that_no_actor_could_have_is_refused(on_redis):
     with pytest.raises(ConfigurationError, match="name its guard"):
         app.control.pause("example.test")
     assert "Paused ThrottlesExceptions example.test" in command("pause", "example.test", "-g", "circuit", "--for", "1h")
+    assert "idle ones: geocoding" in command("status", "--key", "GEO")
     assert "no unit" in command("pause", "geocoding", "--for", "60", fails=True)
     assert "Resumed" in command("resume", "example.test")
 

@@ -212,6 +212,12 @@ def test_a_search_finds_an_idle_limiter_or_tenant(tenants, text, key):
     assert re.findall(r'class="key"[^>]*>(.*?)<', client(tenants).get("/", query_string={"q": text}).text) == [key]
 
 
+def test_a_limiter_whose_keys_are_in_use_is_not_called_idle(tenants):
+    tenants.send("a", "a")
+    html = client(tenants).get("/?q=crm").text
+    assert "crm:a" in html and "Idle" not in html
+
+
 def test_a_shortened_name_shows_its_end(tenants):
     tenants.send(*["x" * 130 + "/north", "x" * 130 + "/south"] * 2)
     assert sorted(re.findall(r"ends in …x+/(\w+)", client(tenants).get("/").text)) == ["north", "south"]

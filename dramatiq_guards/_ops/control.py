@@ -68,14 +68,15 @@ class Control:
         """The active keys that contain ``key``, the most blocked first."""
         return survey(self._operator, Search(kinds_of(guard), key.strip()), limit, blocked_only=blocked)
 
-    def search(self, text: str, *, guard: str | None = None, limit: int | None = None) -> Rows:
-        """Like ``status``, and then the idle keys that ``text`` may name: a limiter, a lock, or one of their values."""
+    def search(self, text: str, *, guard: str | None = None, limit: int | None = None) -> tuple[Rows, Rows]:
+        """The active keys that contain ``text``, and the idle ones that it could name."""
         rows = self.status(guard=guard, key=text, limit=limit)
         named, as_value = possible_keys(self._gate, text.strip(), guard)
         # The store forgets an idle tenant, so any text could be one.
-        idle = describe(self._operator, named if rows or named else as_value, idle_too=True)
-        listed = {(row.guard, row.key) for row in rows}
-        return [*rows, *(row for row in idle if (row.guard, row.key) not in listed)][:limit]
+        possible = describe(self._operator, (named if rows or named else as_value)[:limit], idle_too=True)
+        in_use = {(row.guard, name) for row in rows for name in (row.key, row.scope)}
+        is_cut_short = len(rows) == limit
+        return rows, [] if is_cut_short else [row for row in possible if (row.guard, row.key) not in in_use]
 
     def describe(self, key: str, *, guard: str | None = None, limit: int | None = None) -> Rows:
         """One key, even if it is idle. After a limiter come up to ``limit`` of its active keys."""

@@ -124,12 +124,10 @@ def possible_keys(gate: Gate, typed: str, guard: str | None) -> tuple[list[str],
     fixed = {f"{kind}:{pattern.start}" for kind, pattern in patterns if not pattern.open_ended}
     named = {key for key in fixed | scopes if folded(typed) in folded(name_of(key))}
     whole = _as_shown(typed, kinds, scopes)
-    given = {
-        f"{kind}:{whole if pattern.start and pattern.matches(whole) else pattern.start + printable(typed)}"
-        for kind, pattern in patterns
-        if pattern.open_ended
-    }
-    return sorted(named), sorted(given, key=lambda key: (name_of(key) != whole, key))
+    templates = [(kind, pattern) for kind, pattern in patterns if pattern.open_ended]
+    as_whole = {f"{kind}:{whole}" for kind, pattern in templates if pattern.start and pattern.matches(whole)}
+    as_value = {f"{kind}:{pattern.start}{printable(typed)}" for kind, pattern in templates}
+    return sorted(named), sorted(as_whole or as_value)
 
 
 def folded(text: str) -> str:

@@ -67,10 +67,9 @@ def status(
 
     def table() -> RenderableType:
         most = limit or TABLE_ROWS
-        if key.strip() and not blocked:
-            rows = control.search(key, guard=guard, limit=most + 1)
-        else:
-            rows = control.status(guard=guard, key=key, blocked=blocked, limit=most + 1)
+        rows = control.status(guard=guard, key=key, blocked=blocked, limit=most + 1)
+        if not rows and key.strip() and not blocked and (idle := control.search(key, guard=guard, limit=most)[1]):
+            return f"No active key matches. It could name these idle ones: {', '.join(row.key for row in idle)}"
         if not rows:
             return "No active key matches." if guard or key or blocked else "No key is active, and nothing is waiting."
         return output.status_table(rows[:most], control.ending, more=len(rows) > most)

@@ -36,11 +36,11 @@ def _overview(control: Control, query: Query) -> Reading:
         # The search box takes a message's id as well as a part of a key.
         with suppress(ConfigurationError):
             return Reading("message.html", {"message": control.why(text)})
-        rows, summary = control.search(text, limit=_MOST_KEYS + 1), None
+        (rows, idle), summary = control.search(text, limit=_MOST_KEYS + 1), None
     else:
-        rows = control.status(limit=_MOST_KEYS + 1)
+        rows, idle = control.status(limit=_MOST_KEYS + 1), []
         summary = control.summary(limit=_MOST_ALERTS if "all" in query else _FEW_ALERTS)
-    values = {"summary": summary, "rows": rows[:_MOST_KEYS], "has_more": len(rows) > _MOST_KEYS}
+    values = {"summary": summary, "rows": rows[:_MOST_KEYS], "idle": idle, "has_more": len(rows) > _MOST_KEYS}
     return Reading("overview.html", values, is_search=bool(text))
 
 
