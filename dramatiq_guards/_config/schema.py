@@ -138,6 +138,7 @@ OPTIONS = {
     "rate_limit_release": Field(or_callable(policy), WAIT, "rate_limit"),
     "overlap_key": Field(overlap_option),
     "overlap_shared": Field(values.flag, False, "overlap_key"),
+    "overlap_ordered": Field(values.flag, False, "overlap_key", from_text=False),
     "overlap_limit": Field(or_callable(holder_count), 1, "overlap_key"),
     "overlap_expire_after": Field(values.duration, None, "overlap_key"),
     "overlap_release": Field(or_callable(policy), WAIT, "overlap_key"),
@@ -233,6 +234,7 @@ class GuardSettings(TypedDict, total=False):
     rate_limit_release: _Release | None
     overlap_key: OverlapKey | None
     overlap_shared: bool | None
+    overlap_ordered: bool | None
     overlap_limit: int | Callable[..., int] | None
     overlap_expire_after: Duration | None
     overlap_release: _Release | None

@@ -38,9 +38,11 @@ local function join_if_blocked(arrival, body)
 end
 
 local function join(arrival, body)
-  local taken = arrival.unused_token and waiters.taken_with(arrival.unused_token)
-  if taken then require('grants').undo(taken) end
-  if not (arrival.needs or taken) then return {} end
+  local taken = waiters.find(arrival)
+  local is_ours = taken and taken.lease and taken.lease.token == arrival.taken_with
+  -- Its lease has lapsed, so it is back in its place or in another thread's hands.
+  if arrival.taken_with and not is_ours and (taken or not arrival.needs) then return {} end
+  if is_ours and arrival.unused then require('grants').undo(taken) end
   local waiter = waiters.receive(arrival, body)
   if arrival.sleep then waiters.sleep(waiter, arrival.sleep_key, now + arrival.sleep) else waiters.line_up(waiter) end
   return {ticket = waiter.ticket}

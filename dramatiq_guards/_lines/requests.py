@@ -37,8 +37,10 @@ class Arrival(Request):
     #: To keep it in no line for a time, under the key that operators see.
     sleep: int | None = None
     sleep_key: str | None = None
-    #: If this token has taken it, it gives back what it was granted.
-    unused_token: str | None = None
+    #: For a taken waiter: it stays as it is if this token no longer has it.
+    taken_with: str | None = None
+    #: Whether its actor never ran, so that it gives back what it was granted.
+    unused: bool = False
 
 
 class Ending(Request):

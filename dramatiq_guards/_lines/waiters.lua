@@ -100,6 +100,7 @@ function waiters.sleep(waiter, key, wake_at)
   local needs = records.needs_of(waiter)
   list_as_waiting(waiter, needs, true)
   if needs.ordered then require('orders').enter(waiter, needs) end
+  if waiter.deadline then timers.advance(needs.address, timers.DEADLINE .. waiter.name, waiter.deadline) end
   placing.move(waiter, needs, 'asleep', key)
   timers.advance(needs.address, timers.WAITER .. waiter.name, wake_at)
 end

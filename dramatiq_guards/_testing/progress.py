@@ -22,7 +22,8 @@ class Enqueued(Middleware):
 
     def after_enqueue(self, broker: Broker, message: Message[Any], delay: int) -> None:
         self.count += 1
-        if delay is not None:
+        # An ordered message waits out its delay in the store.
+        if delay is not None and "eta" in message.options:
             self.etas.append(message.options["eta"])
 
 

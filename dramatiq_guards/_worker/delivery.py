@@ -24,6 +24,7 @@ from .._dramatiq.note import Note, note_of, with_note
 from .._dramatiq.sending import BROKER_ERRORS, resend
 from .._guards.demand import Return
 from .._guards.kinds import UNIQUE
+from . import ordered
 from .admission import admit
 from .attempts import SharedBudget, min_backoff, retries_of, would_retry
 from .job import Job
@@ -236,6 +237,10 @@ def hand_over(broker: Broker, job: Job, outcome: Outcome) -> None:
     elif isinstance(outcome, Wait):
         message = job.next_message(Note(ticket=outcome.ticket), costs_attempt=outcome.costs_attempt)
         _leave_in_store(broker, job, message, outcome.expected_wait)
+    elif job.taken and isinstance(outcome, Release) and (lock := ordered.first_lock(job)):
+        ordered.keep_place(job, lock, outcome.next_message, outcome.delay)
+    elif job.taken and isinstance(outcome, Retried) and (lock := ordered.first_lock(job)):
+        outcome.context.run(ordered.retry_in_place, broker, job, lock, outcome.next_message, outcome.delay)
     elif isinstance(outcome, Release):
         if _sleep_in_store(job, outcome):
             note = note_of(outcome.next_message.options) | Note(wakes_at=int(time.time() * 1000) + outcome.delay)
@@ -263,7 +268,8 @@ def _sleep_in_store(job: Job, release: Release) -> bool:
         return False
     arrival = job.arrival(costs_attempt=False)
     arrival.sleep, arrival.sleep_key, arrival.deadline = release.delay, release.key, None
-    arrival.unused_token = job.token if job.taken and not job.taken.has_run else None
+    if job.taken and not job.taken.has_run:
+        arrival.taken_with, arrival.unused = job.token, True
     while runtime.placement.shares_redis or not runtime.store.health.error:
         try:
             runtime.store.join([arrival], [job.needs], [release.next_message.encode()])

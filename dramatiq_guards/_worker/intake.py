@@ -11,12 +11,10 @@ from typing import Any
 from dramatiq import Actor, MessageProxy
 
 from .._config.errors import StoreError
-from .._config.schema import NOTE
 from .._dramatiq.adapters import needs_hooks_on_arrival, show_as_delayed
 from .._dramatiq.brokers import resend_all
 from .._dramatiq.note import OF_ONE_WAIT, Note, note_of
 from .._lines.replies import Joined
-from .._store.runner import FORMAT
 from .admission import too_costly
 from .job import Job
 from .line import MOST_A_STEP
@@ -32,22 +30,21 @@ def take_in(runtime: Runtime, plan_for: PlanFor, messages: list[MessageProxy]) -
     queues = [queue for queue in list(runtime.work_queues.values()) if queue.line.is_open]
     if not queues:
         return messages
-    free, jobs = sum(queue.free_threads for queue in queues), {}
+    free = sum(queue.free_threads for queue in queues)
     # Joining ahead of a message that is on its way to a thread would upset their actor's order.
     passed = {name for queue in queues for name in queue.delivered_actors()}
+    offered = []
     for message in messages:
         actor = runtime.broker.actors.get(message.actor_name)
         plan = plan_for(actor) if actor else None
         must_wait = message.actor_name in runtime.crowded and message.actor_name not in passed
         if plan and (must_wait or (plan.is_fair and free <= 0)) and (job := _plain_job(runtime, plan, message)):
-            jobs[message] = job
+            offered.append((message, job))
         else:
             free -= 1
-    offered = list(jobs.items())
-    for first in range(0, len(offered), MOST_A_STEP):
-        for message in _join(runtime, dict(offered[first : first + MOST_A_STEP])):
-            del jobs[message]
-    return [message for message in messages if message not in jobs]
+    batches = (offered[first : first + MOST_A_STEP] for first in range(0, len(offered), MOST_A_STEP))
+    joined = {id(message) for batch in batches for message in _join(runtime, batch)}
+    return [message for message in messages if id(message) not in joined]
 
 
 def _plain_job(runtime: Runtime, plan: Plan, message: MessageProxy) -> Job | None:
@@ -66,24 +63,24 @@ def _plain_job(runtime: Runtime, plan: Plan, message: MessageProxy) -> Job | Non
     return job if is_plain and has_attempt and not too_costly(job) else None
 
 
-def _join(runtime: Runtime, jobs: dict[MessageProxy, Job]) -> list[MessageProxy]:
-    """Returns those that have not joined."""
-    arrivals = [job.arrival(costs_attempt=True) for job in jobs.values()]
+def _join(runtime: Runtime, offered: list[tuple[MessageProxy, Job]]) -> list[MessageProxy]:
+    """Returns those that have joined."""
+    jobs = [job for _, job in offered]
+    arrivals = [job.arrival(costs_attempt=True) for job in jobs]
     for arrival in arrivals:
         arrival.if_blocked = True
-    needs, bodies = [job.needs for job in jobs.values()], [job.message.encode() for job in jobs.values()]
+    needs, bodies = [job.needs for job in jobs], [job.message.encode() for job in jobs]
     try:
         replies = runtime.store.join(arrivals, needs, bodies, runtime.served_addresses())
     except StoreError:
-        for message, job in jobs.items():
-            # The store may have made it a waiter before it failed, and will know it by this.
-            message.options[NOTE] = note_of(message.options) | Note(v=FORMAT, id=job.origin)
-        return list(jobs)
-    joined = {job: reply for job, reply in zip(jobs.values(), replies, strict=True) if reply.ticket is not None}
-    runtime.crowded -= {job.message.actor_name for job in jobs.values()}
+        for message, job in offered:
+            job.name_origin_in(message.options)
+        return []
+    joined = {job: reply for job, reply in zip(jobs, replies, strict=True) if reply.ticket is not None}
+    runtime.crowded -= {job.message.actor_name for job in jobs}
     runtime.crowded |= {job.message.actor_name for job, reply in joined.items() if reply.blocked}
     _see_off(runtime, joined)
-    return [message for message, job in jobs.items() if job not in joined]
+    return [message for message, job in offered if job in joined]
 
 
 def _see_off(runtime: Runtime, joined: dict[Job, Joined]) -> None:

@@ -125,6 +125,10 @@ class Job:
         arrival.free = not (costs_attempt and self.plan.options["count_releases"])
         return arrival
 
+    def name_origin_in(self, options: dict[str, Any]) -> None:
+        """After a request has failed. The store may have made the message a waiter first, and will know it by this."""
+        options[NOTE] = note_of(options) | Note(v=FORMAT, id=self.origin)
+
     def safety_copy(self, message: Message[Any], expected_wait: int | None) -> tuple[Message[Any], int]:
         """For the message as it will come back. Also returns the copy's delay."""
         copy = with_note(message, note_of(message.options) | Note(id=self.origin, copy_of=self.id))

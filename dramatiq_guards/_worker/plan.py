@@ -62,7 +62,7 @@ class Plan:
         self._priority = options.reader("wait_priority", lambda value: None if value is None else priority(value))
         self._weight = options.reader("fair_weight", lambda value: None if value is None else weight(value))
         self._fair_key = options["fair_key"] and options.compiled("fair_key", partial(options.key, "fair_key"))
-        self.is_ordered = False
+        self.is_ordered = self.enabled and options.is_on("overlap_key") and options["overlap_ordered"]
         self._retry_until = options.reader("retry_until", lambda value: None if value is None else deadline(value))
         self.demands = {demand.kind.name: demand for demand in demands if self.enabled}
         self.unique = next((each for each in self.demands.values() if isinstance(each, UniqueDemand)), None)

@@ -21,6 +21,7 @@ from .._guards.demand import Sending
 from .._store.runner import FORMAT
 from .delivery import Delivery, Phase, current
 from .gate import Gate
+from .ordered import send_in_order
 from .plan import Plan
 
 _WRAPPED = "_enqueue_is_guarded"
@@ -49,7 +50,11 @@ def wrap_enqueue(broker: Broker, gate_of: Callable[[Broker], Gate | None]) -> bo
         if not is_resending() and (gate := gate_of(broker)):
             # The sender may use its message again.
             message = message.copy()
-            prepare(gate, message, int(delay or 0))
+            plan = prepare(gate, message, int(delay or 0))
+            # What a worker passes on, such as a pipeline's next step, would be lost if it were refused.
+            may_raise = not delivery or delivery.phase is Phase.RUNNING
+            if plan and plan.is_ordered and send_in_order(gate.runtime, plan, message, delay, may_raise=may_raise):
+                return message
         return send(message, *args, **keywords)
 
     attributes.update({"enqueue": enqueue, _WRAPPED: True})
@@ -62,13 +67,14 @@ def _is_notice_of_failure(message: Message[Any], delivery: Delivery) -> bool:
     return failed.failed and message.actor_name == (failed.options.get(name) or delivery.actor.options.get(name))
 
 
-def prepare(gate: Gate, message: Message[Any], delay: int) -> None:
-    """Change the message's options in place."""
+def prepare(gate: Gate, message: Message[Any], delay: int) -> Plan | None:
+    """Change the message's options in place. For a new send, returns its actor's plan."""
     options, delivery, broker = message.options, current.get(), gate.broker
     gate.meet_neighbours()
     if is_consumer_thread():
         # It is a delayed message that is due.
-        return encode_for_sending(options)
+        encode_for_sending(options)
+        return None
     if delivery and delivery.phase is not Phase.RUNNING:
         # A message that a worker passes on would be lost if it were refused.
         encode_for_sending(options)
@@ -89,7 +95,7 @@ def prepare(gate: Gate, message: Message[Any], delay: int) -> None:
         token = delivery.job.token if delivery and delivery.job else None
         sending = Sending(gate.runtime.store, delay, is_composing(), token, is_again)
         plan.unique.before_send(message, sending)
-    return None
+    return plan
 
 
 def _has_been_seen(options: dict[str, Any], plan: Plan | None) -> bool:

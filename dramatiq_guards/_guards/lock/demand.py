@@ -11,6 +11,7 @@ from ..._config.keys import KeyPattern, actor_scope, scoped_key, shared_key
 from ..._config.locks import Overlap, check_lock_count, holder_count_from_callable
 from ..._config.options import Options
 from ..._config.parameters import Reader, checked
+from ..._config.policies import WAIT
 from ..._lines.claims import Claim
 from ..demand import Demand
 from ..kinds import LOCK
@@ -47,11 +48,29 @@ class LockDemand(Demand):
                 f"Actor {self._actor_name!r} has overlap_shared=True, but overlap_key=True is "
                 "the actor itself. Give the key a name that the other actors use too."
             )
+        if options["overlap_ordered"]:
+            self._check_ordered()
         self._parts = options.compiled("overlap_key", lambda value: [self._compile(item) for item in _listed(value)])
 
     def claims(self, message: MessageProxy) -> list[Claim]:
         locks = [lock for part in self._parts for lock in part(message)]
+        if self._options["overlap_ordered"] and any(lock.limit > 1 for lock in locks):
+            raise self._not_with("a limit above 1, which lets messages run side by side")
         return [*self._each_once(locks)] if len(locks) > 1 else [*locks]
+
+    def _check_ordered(self) -> None:
+        options = self._options
+        own_limits = [each.limit for each in _listed(options["overlap_key"]) if isinstance(each, Overlap)]
+        if any(not callable(limit) and limit > 1 for limit in (options["overlap_limit"], *own_limits)):
+            raise self._not_with("a limit above 1, which lets messages run side by side")
+        for name, guard in (("overlap_release", "overlap_key"), ("rate_limit_release", "rate_limit")):
+            if options.is_on(guard) and options[name] is not WAIT:
+                raise self._not_with(f"a {name} other than WAIT, which takes a message out of its place")
+        if options.is_on("unique_key"):
+            raise self._not_with("unique_key, which lets a later message replace an earlier one")
+
+    def _not_with(self, what: str) -> ConfigurationError:
+        return ConfigurationError(f"{self._options.where('overlap_ordered')} cannot go with {what}. Remove one.")
 
     def _each_once(self, locks: list[LockClaim]) -> list[LockClaim]:
         """A lock that is named twice has the lower of its limits."""
