@@ -20,6 +20,7 @@ EventKind = Literal[
     "dropped",
     "collapsed",
     "exhausted",
+    "stopped",
     "lease_lost",
     "store_error",
 ]
@@ -35,6 +36,7 @@ _LOG_LINES: dict[EventKind, tuple[int, str]] = {
     "dropped": (logging.INFO, "Message dropped"),
     "collapsed": (logging.DEBUG, "Message collapsed into a newer one"),
     "exhausted": (logging.WARNING, "Message dead-lettered"),
+    "stopped": (logging.DEBUG, "Messages stopped"),
     "lease_lost": (logging.WARNING, "Lease lost while the actor ran"),
     "store_error": (logging.DEBUG, "Store error"),
 }

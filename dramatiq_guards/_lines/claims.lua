@@ -13,6 +13,8 @@ local states = require('states')
 
 local claims = {}
 
+local LONG_STOP = 61000
+
 function claims.kind_of(claim)
   if claim.kind == 'rate' then return require('rate') end
   if claim.kind == 'lock' then return require('lock') end
@@ -42,6 +44,17 @@ end
 function claims.halted_until(key)
   local state = states.of(key)
   return math.max(state.halted or 0, state.paused == request.NEVER and state.paused or 0, overrides.on(key).paused or 0)
+end
+
+-- Tells operators if a quota will start nothing until then, and that is far off. A limit by the minute never is.
+function claims.note_stop(key, at)
+  if at < request.now + LONG_STOP or not string.find(key, '^rate:') or states.of(key).damaged then return end
+  -- The operator who paused it knows.
+  if claims.halted_until(key) >= at then return end
+  if claims.paused_until(key) >= at then return require('notices').post_stop('paused', key, 'paused:' .. key, at) end
+  -- Tenants spend their own quotas all the time, so one of them speaks for the rest.
+  local scope = overrides.scope_of(key)
+  if at < request.NEVER then require('notices').post_stop('spent', key, scope .. (key == scope and '' or ':'), at) end
 end
 
 function claims.take(all, starter)

@@ -125,6 +125,7 @@ function placing.place(waiter, has_thread, is_front)
     return false
   end
 
+  claims.note_stop(claim.key, at)
   if was_at and was_at ~= claim.key then records.edit(waiter).moves = (waiter.moves or 0) + 1 end
   local is_passed_over = was_at ~= claim.key and (waiter.moves or 0) >= obstacles.MOVES_WHEN_PASSED_OVER
   local booked_for = is_passed_over and bookings.time_for(waiter, needs)

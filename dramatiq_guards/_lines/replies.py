@@ -95,11 +95,12 @@ class Renewal(Struct):
 
 
 class Notice(Struct):
-    """The start or the end of an override."""
+    """The start or the end of an override, or a long stop."""
 
-    event: Literal["set", "unset", "expired"]
+    event: Literal["set", "unset", "expired", "paused", "spent", "aside"]
+    #: For waiters that were set aside, their actor.
     key: str
-    value: str
+    value: str = ""
     original: str | None = None
     duration: int | None = None
 

@@ -66,6 +66,8 @@ function waiters.give_needs(waiter, needs_name, aside)
   if waiter.needs then count(waiter, -1) end
   records.edit(waiter).needs, waiter.aside = needs_name, aside or nil
   count(waiter, 1)
+  local actor = aside and records.needs_of(waiter).actor
+  if actor then require('notices').post_stop('aside', actor, actor, request.NEVER) end
 end
 
 -- Makes the arrival's waiter, or withdraws the one that it has. That is then loose, and has this body.

@@ -1,15 +1,27 @@
--- The starts and ends of overrides, which wait in the list `notices` until one worker takes and logs them.
+-- The starts and ends of overrides, and long stops. They wait in the list `notices` until one worker takes and
+-- logs them.
 local overrides = require('overrides')
 local request = require('request')
 
-local NOTICES, MOST_KEPT = request.prefix .. 'notices', 100
+local NOTICES, MOST_KEPT = request.line_prefix .. 'notices', 100
 local notices = {}
 
-function notices.post(event, key, record)
-  local notice = {event = event, key = key, value = record.value, original = record.original}
-  if event == 'set' and record.ends then notice.duration = record.ends - request.now end
+local function add(notice)
   redis.call('RPUSH', NOTICES, cjson.encode(notice))
   redis.call('LTRIM', NOTICES, -MOST_KEPT, -1)
+end
+
+function notices.post(event, key, record)
+  local duration = event == 'set' and record.ends and record.ends - request.now or nil
+  add({event = event, key = key, value = record.value, original = record.original, duration = duration})
+end
+
+-- Tells of a stop, unless one of the same `name` has not ended yet. One with no end is told once an hour.
+function notices.post_stop(event, key, name, ends)
+  local duration = ends < request.NEVER and math.ceil(ends - request.now) or nil
+  if redis.call('SET', request.line_prefix .. 'stopped:' .. name, 1, 'NX', 'PX', duration or 3600000) then
+    add({event = event, key = key, duration = duration})
+  end
 end
 
 -- Removes the key's override. Returns whether it was still in force.

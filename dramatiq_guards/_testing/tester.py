@@ -69,12 +69,17 @@ class GuardTester:
         self.broker.add_middleware(self._failures)
         self._gate.forget_runtime()
         runtime = self._gate.runtime
-        runtime.reporter.listeners.append(self.events.append)
+        runtime.reporter.listeners.append(self._record)
         runtime.callers = self._callers = TravellingCallers(self.travel)
         self.worker = Worker(self.broker, worker_threads=self._threads, worker_timeout=5)
         self.worker.start()
         self._progress = Progress(self.worker, runtime, self.control, enqueued, self._callers)
         self._added = self.broker.middleware[before:]
+
+    def _record(self, event: GuardEvent) -> None:
+        # A stop comes with a heartbeat, so its place among the other events would be left to chance.
+        if event.kind != "stopped":
+            self.events.append(event)
 
     def _stop(self) -> None:
         self._callers.is_stopped = True

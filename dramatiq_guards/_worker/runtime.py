@@ -131,7 +131,7 @@ class Runtime:
             self._copies.ask_about_all()
         self._listener.check(beat.is_subscribed)
         for notice in beat.notices:
-            _log_override(notice)
+            self._report_notice(notice)
 
     def _hear_news(self, news: str, subject: str) -> None:
         if news == "due":
@@ -146,6 +146,24 @@ class Runtime:
             self.heartbeat.beat_soon()
             self._copies.ask_about_all()
 
+    def _report_notice(self, notice: Notice) -> None:
+        """The store hands each notice to one worker."""
+        (kind, name), original = split_key(notice.key), notice.original or "the code's limit"
+        how_long = duration_text(notice.duration) if notice.duration else None
+        if notice.event == "set":
+            ends = f"for {how_long}" if how_long else "until it is unset"
+            logger.warning("Override started: %r has %s in place of %s, %s.", name, notice.value, original, ends)
+        elif notice.event in ("unset", "expired"):
+            cause = "Its time was up" if notice.event == "expired" else "It was unset"
+            logger.warning("Override ended: %r has %s again, in place of %s. %s.", name, original, notice.value, cause)
+        elif notice.event == "aside":
+            logger.warning("A worker lacks the actor %r, so its messages wait for one that has it.", notice.key)
+            self.reporter.report(GuardEvent("stopped", actor=notice.key))
+        else:
+            cause = "is spent" if notice.event == "spent" else "was paused by RetryAfter or a Limiter"
+            logger.warning("Nothing starts on %r for %s, because the quota %s.", name, how_long, cause)
+            self.reporter.report(GuardEvent("stopped", kind and kind.guard, key=name, delay=notice.duration))
+
     def _report_problem(self, problem: str) -> None:
         if self.is_first_report(problem):
             logger.error("%s", problem)
@@ -159,14 +177,3 @@ class Runtime:
         effect = f"Guarded messages {effect}" if self.work_queues else "Limiters and unique sends cannot use it"
         logger.error("The guards' store is unavailable. %s until it is back. %s", effect, error)
         self.reporter.report(GuardEvent("store_error", exception=error))
-
-
-def _log_override(notice: Notice) -> None:
-    """The store hands each notice to one worker."""
-    name, original = split_key(notice.key)[1], notice.original or "the code's limit"
-    if notice.event == "set":
-        how_long = f"for {duration_text(notice.duration)}" if notice.duration else "until it is unset"
-        logger.warning("Override started: %r has %s in place of %s, %s.", name, notice.value, original, how_long)
-    else:
-        cause = "Its time was up" if notice.event == "expired" else "It was unset"
-        logger.warning("Override ended: %r has %s again, in place of %s. %s.", name, original, notice.value, cause)
