@@ -13,14 +13,16 @@ from support.clocks import takes
 from support.proxy import Proxy
 from support.servers import RedisServer
 
-from dramatiq_guards import DROP, ConfigurationError, install
+from dramatiq_guards import DROP, ConfigurationError, RetryAfter, install
 from dramatiq_guards._ops.wording import hold_text
+
+HOUR = 3_600_000
 
 
 class Indexer:
     """An actor that notes its runs. While ``free`` is clear, they do not end."""
 
-    def __init__(self, fails=0, **options):
+    def __init__(self, fails=0, error=None, **options):
         self.runs, self.times, self.free = [], [], threading.Event()
         self.free.set()
 
@@ -29,7 +31,7 @@ class Indexer:
             self.times.append(time.time())
             assert self.free.wait(30)
             if len(self.runs) <= fails:
-                raise ValueError("not yet")
+                raise error or ValueError("not yet")
             return version
 
         self.actor = dramatiq.actor(index, **{"unique_key": "{record}", "max_retries": 0} | options)
@@ -287,7 +289,7 @@ def test_a_job_may_send_its_own_successor(start, until):
     assert pages == [0, 1, 2, 3, 4]
 
 
-def test_a_delayed_send_holds_up_no_earlier_one_and_gives_way_to_a_later_one(start):
+def test_a_delayed_send_holds_up_no_earlier_one_and_outlasts_a_later_one_that_runs_before_it_is_due(start):
     guards, index = start(), Indexer()
     guards.control.pause("@index:7")
     index.send(7, 1)
@@ -297,7 +299,89 @@ def test_a_delayed_send_holds_up_no_earlier_one_and_gives_way_to_a_later_one(sta
     assert index.runs == [1]
     index.send(7, 3)
     guards.travel("2h")
-    assert index.runs == [1, 3]
+    assert index.runs == [1, 3, 2]
+
+
+@pytest.mark.parametrize(("paused_for", "runs"), [("1h", [2, 1]), ("9h", [2])])
+def test_a_delayed_send_gives_way_only_to_a_run_that_starts_once_it_is_due(start, paused_for, runs):
+    guards, index = start(), Indexer()
+    guards.control.pause("@index:7", paused_for)
+    index.actor.send_with_options(args=(7, 1), delay=8 * HOUR)
+    index.send(7, 2)
+    guards.travel("10h")
+    assert index.runs == runs
+
+
+def test_delayed_sends_that_come_due_after_a_later_run_collapse_into_one(start):
+    guards, index = start(), Indexer(debounce="1min")
+    for version in range(1, 4):
+        index.actor.send_with_options(args=(7, version), delay=8 * HOUR + version * 1000)
+    index.send(7, 4)
+    guards.travel("9h")
+    assert index.runs == [4, 3]
+
+
+@pytest.mark.parametrize(
+    ("error", "options"),
+    [
+        (dramatiq.Retry(delay=30 * HOUR), {}),
+        (RetryAfter("30h"), {}),
+        (ValueError(), {"exception_threshold": 9, "exception_backoff": "30h"}),
+    ],
+    ids=["retry", "retry after", "circuit"],
+)
+def test_a_retry_gives_way_to_a_newer_run_however_late_it_comes(start, error, options):
+    guards, index = start(), Indexer(fails=1, error=error, max_retries=3, **options)
+    for version in (1, 2):
+        index.send(7, version)
+        guards.run_due()
+    guards.travel("31h")
+    assert index.runs == [1, 2]
+
+
+@pytest.mark.parametrize("is_a_retry", [False, True])
+def test_a_message_gives_way_to_a_newer_one_however_long_it_has_waited_in_line(start, is_a_retry):
+    guards = start()
+    index = Indexer(fails=is_a_retry, error=RetryAfter("3d"), max_retries=3, rate_limit="100/s")
+    if not is_a_retry:
+        guards.control.pause("@index", "3d")
+    index.send(7, 1)
+    guards.travel("2d")
+    index.actor.send_with_options(args=(7, 2), wait_priority=-1)
+    guards.travel("1min")
+    assert guards.control.count() == 1
+    guards.travel("2d")
+    assert index.runs == [1] * is_a_retry + [2]
+
+
+@pytest.mark.parametrize("idle_for", ["1s", "2d"])
+@pytest.mark.parametrize(("newer_waits", "runs"), [(True, [1, 2]), (False, [1, 2, 1])])
+def test_a_dead_letter_that_is_enqueued_again_replaces_no_other(start, idle_for, newer_waits, runs):
+    guards, index = start(), Indexer(fails=1)
+    index.send(7, 1)
+    guards.travel(idle_for)
+    (dead,) = guards.broker.dead_letters
+    if newer_waits:
+        guards.control.pause("@index:7", "1h")
+    index.send(7, 2)
+    guards.run_due()
+    guards.broker.enqueue(dramatiq.Message.decode(dead.encode()))
+    guards.travel("2h")
+    assert index.runs == runs
+
+
+@pytest.mark.parametrize("priorities", [(-1, 10), (10, -1, 10, 10)], ids=str)
+@pytest.mark.parametrize("options", [{}, {"debounce": "100ms"}], ids=str)
+def test_the_most_urgent_priority_of_collapsed_sends_survives(start, priorities, options):
+    guards, index = start(), Indexer(rate_limit="1/2s", max_retries=1, **options)
+    for record in (1, 2):
+        index.send(record, f"other {record}")
+        guards.travel("200ms")
+    for version, priority in enumerate(priorities, 1):
+        index.actor.send_with_options(args=(7, version), wait_priority=priority)
+        guards.run_due()
+    guards.travel("1min")
+    assert index.runs == ["other 1", len(priorities), "other 2"]
 
 
 def test_pipelines_groups_and_messages_with_callbacks_never_collapse(start):

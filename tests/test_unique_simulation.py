@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.clocks import SteppedRedis
 from support.histories import history_count, repeatable
-from support.unique_world import UniqueWorld
+from support.unique_world import HOUR, UniqueWorld
 
 pytestmark = pytest.mark.newest_only
 
@@ -14,12 +14,15 @@ def step(name, *choices):
     return st.tuples(st.just(name), *map(st.sampled_from, choices))
 
 
-sends = step("send", [0, 0, 0, 0, 2000], ["enqueued"] * 4 + ["not enqueued", "store down"])
+sends = step("send", [0, 0, 0, 0, 2000, 8 * HOUR], ["enqueued"] * 4 + ["not enqueued", "store down"])
 deliveries = step("deliver", [0, 0, 0, 1, 3], ["acknowledged"] * 4 + ["delivered again"])
 takes = step("take", ["acknowledged"] * 4 + ["killed"])
-finishes = step("finish", ["success", "success", "retry", "dead letter", "killed", "killed after unlocking"])
+failures = ["retry", "late retry", "back in line", "dead letter", "killed", "killed after unlocking"]
+finishes = step("finish", ["success", "success", *failures])
+races = step("race", [(-1, 10), (10, -1, 10), (10, 10), (10, -1)], [0, 1, 3])
 waits = step("wait", [1, 300, 1000, 4000])
-kinds = [sends, deliveries] * 5 + [takes, finishes, waits] * 3 + [step("flush"), step("lose_store")]
+rare = [step("flush"), step("lose_store"), step("enqueue_again"), step("wait_long", [9, 26, 60]), races]
+kinds = [sends, deliveries] * 5 + [takes, finishes, waits] * 3 + rare
 
 
 @pytest.mark.timeout(0)

@@ -1,7 +1,5 @@
 """What one guard asks of one actor. Each guard has a subclass of ``Demand``."""
 
-from typing import NamedTuple
-
 from dramatiq import MessageProxy
 
 from .._config.keys import KeyPattern
@@ -9,28 +7,7 @@ from .._config.options import Options
 from .._config.parameters import Reader
 from .._config.policies import DROP, WAIT, Policy, policy
 from .._lines.claims import Claim
-from .._lines.store import Store
 from .kinds import Kind
-
-
-class Sending(NamedTuple):
-    """The circumstances of a new send."""
-
-    store: Store
-    delay: int
-    #: Whether the message is part of a pipeline or a group.
-    is_composed: bool
-    #: That of the execution that sends it, if any.
-    token: str | None
-    #: Whether the user's code enqueues a message that has been sent before, such as a dead letter.
-    is_again: bool
-
-
-class Return(NamedTuple):
-    """How a message will come back: after a delay, or from a line, where it has this id."""
-
-    delay: int | None = None
-    waiter: str | None = None
 
 
 class Demand:

@@ -132,7 +132,9 @@ function states.sweep(most)
   local keys = redis.call('ZRANGEBYSCORE', IDLE, '-inf', now, 'LIMIT', 0, most)
   for _, key in ipairs(keys) do
     redis.call('ZREM', IDLE, key)
-    states.edit(key).swept = nil
+    local state = states.edit(key)
+    state.swept = nil
+    if state.sends and (state.remembered or 0) <= now then require('sends').keep_for_waiters(key) end
   end
   return #keys == most
 end

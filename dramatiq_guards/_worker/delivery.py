@@ -23,8 +23,8 @@ from .._copies.keeper import delay_of_copy
 from .._dramatiq.actors import wait_for_cancelled_coroutine
 from .._dramatiq.note import Note, note_of, with_note
 from .._dramatiq.sending import BROKER_ERRORS, resend
-from .._guards.demand import Return
 from .._guards.kinds import UNIQUE
+from .._guards.unique.demand import Return
 from .._lines.replies import Waiter
 from .admission import admit
 from .attempts import SharedBudget, min_backoff, retries_of, would_retry
@@ -218,7 +218,7 @@ class Delivery:
         if not (unique and claim) or (not job.has_begun and _store_has_seen(outcome)):
             return
         if isinstance(outcome, Wait):
-            back = Return(waiter=outcome.waiter.id)
+            back = Return(origin=job.origin)
         elif isinstance(outcome, Release | Retried):
             back = Return(delay=int(outcome.delay or 0))
         job.runtime.heartbeat.insist(partial(unique.after_delivery, self.message, claim, back, job.runtime.store))

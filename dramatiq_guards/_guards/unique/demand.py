@@ -1,11 +1,10 @@
-"""Sends of one key collapse into one run. docs/unique.md tells how, and lua/lib/collapsing.lua decides."""
+"""Sends of one key collapse into one run. docs/unique.md tells how, and collapsing.lua decides."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from dramatiq import Message, MessageProxy
-from msgspec import Struct
 
 from ..._config import values
 from ..._config.errors import ConfigurationError
@@ -17,29 +16,43 @@ from ..._config.schema import NOTE
 from ..._dramatiq.neighbours import callbacks_of
 from ..._dramatiq.note import note_of
 from ..._lines.claims import Claim
+from ..._lines.replies import Nothing
 from ..._lines.store import Store
 from ..._store.runner import FORMAT
-from ..demand import Demand, Return, Sending
+from ..demand import Demand
 from ..kinds import UNIQUE as KIND
+from ..lock.demand import LockClaim
 from .keys import all_arguments, unambiguous
-from .sends import NewSend, Send, Sends, Sequel, Unique, UniqueClaim
+from .sends import FollowSend, NotedSend, Numbered, NumberSend, Send, Unique
 
 #: The default of ``debounce_max_wait``, in quiet periods.
 _QUIET_PERIODS = 10
 
 
-class Stamp(Struct, array_like=True, omit_defaults=True):
-    """What the store said of a send, as its message's note has it. If the store was down, there is only the key."""
+class UniqueClaim(LockClaim, frozen=True, tag="lock"):
+    """To the store's lines, it is a lock like any other."""
 
-    key: str
-    send: Send | None = None
-    #: With ``unique_until="end"``, whether a run of its key had started and not ended.
-    during_run: bool = False
+    kind = "unique"
 
-    @classmethod
-    def of(cls, message: MessageProxy) -> "Stamp | None":
-        written = note_of(message.options).get("send")
-        return msgspec.convert(written, cls) if written else None
+
+class Sending(NamedTuple):
+    """The circumstances of a new send."""
+
+    store: Store
+    delay: int
+    #: Whether the message is part of a pipeline or a group.
+    is_composed: bool
+    #: That of the execution that sends it, if any.
+    token: str | None
+    #: Whether the user's code enqueues a message that has been sent before, such as a dead letter.
+    is_again: bool
+
+
+class Return(NamedTuple):
+    """How a message will come back: after a delay, or from a line, where its waiter has this origin."""
+
+    delay: int | None = None
+    origin: str | None = None
 
 
 class UniqueDemand(Demand):
@@ -71,12 +84,12 @@ class UniqueDemand(Demand):
 
     def before_send(self, message: Message[Any], sending: Sending) -> None:
         note = {name: value for name, value in note_of(message.options).items() if name != "send"}
-        if stamp := self._stamp_for(message, sending):
-            note |= {"v": FORMAT, "send": msgspec.to_builtins(stamp)}
+        if noted := self._number(message, sending):
+            note |= {"v": FORMAT, "send": msgspec.to_builtins(noted)}
         if note:
             message.options[NOTE] = note
 
-    def _stamp_for(self, message: Message[Any], sending: Sending) -> Stamp | None:
+    def _number(self, message: Message[Any], sending: Sending) -> NotedSend | None:
         if sending.is_composed or callbacks_of(message.options) or callbacks_of(self._actor.options):
             return None
         try:
@@ -88,27 +101,33 @@ class UniqueDemand(Demand):
             return None
         if key is None:
             return None
-        request = NewSend(key, max(sending.delay, 0), self._debounce or 0, self._until_end, sending.token)
-        reply = sending.store.health.ask_unless_down(Sends(sending.store.runner).number_send, request)
-        return Stamp(key, reply.send, reply.during_run) if reply else Stamp(key)
+        request = NumberSend(key, max(sending.delay, 0), self._debounce or 0, self._until_end, sending.token)
+        if sending.is_again:
+            # A new number would make its old arguments replace those of later sends.
+            if not (first := _send_of(message, key)):
+                return None
+            request.first_number = first.number
+        reply = sending.store.health.ask_unless_down(sending.store.runner.run, "number_send", request, Numbered)
+        return NotedSend(key, reply.send, reply.during_run) if reply else NotedSend(key)
 
     def turn_away(self, message: MessageProxy) -> tuple[str, EventKind] | None:
-        stamp = Stamp.of(message)
-        return (stamp.key, "dropped") if stamp and stamp.during_run else None
-
-    def _send_of(self, message: MessageProxy, claim: Claim) -> Send | None:
-        """A deploy may have changed the key since the send, and then its number says nothing."""
-        stamp = Stamp.of(message)
-        return stamp.send if stamp and stamp.key == claim.key else None
+        noted = NotedSend.of(message)
+        return (noted.key, "dropped") if noted and noted.during_run else None
 
     def unique(self, message: MessageProxy, claim: Claim) -> Unique:
-        send = self._send_of(message, claim)
+        send = _send_of(message, claim.key)
         unnumbered = send is None and "send" in note_of(message.options)
         return Unique(claim.key, send, self._debounce, self._max_wait, unnumbered)
 
     def after_delivery(self, message: MessageProxy, claim: Claim, back: Return | None, store: Store) -> None:
-        id, send = printable(str(message.message_id)), self._send_of(message, claim)
-        Sends(store.runner).follow_send(Sequel(claim.key, id, send, *(back or ())))
+        id, send = printable(str(message.message_id)), _send_of(message, claim.key)
+        store.runner.run("follow_send", FollowSend(claim.key, id, send, *(back or ())), Nothing)
+
+
+def _send_of(message: Message[Any] | MessageProxy, key: str) -> Send | None:
+    """A deploy may have changed the key since the send, and then its number says nothing."""
+    noted = NotedSend.of(message)
+    return noted.send if noted and noted.key == key else None
 
 
 def _key_reader(options: Options, key: Any) -> Reader[str | None]:

@@ -1,21 +1,23 @@
-"""What the store is asked about the sends of unique keys. lua/lib/sends.lua describes what it keeps."""
+"""What the store and a message know about the sends of a unique key. sends.lua describes what the store keeps."""
 
-from msgspec import Struct
+import msgspec
+from dramatiq import Message, MessageProxy
+from msgspec import Struct, field
 
-from ..._lines.replies import Nothing
+from ..._dramatiq.note import note_of
 from ..._lines.requests import Request
-from ..._store.runner import Runner
-from ..lock.demand import LockClaim
 
 
-class Send(Struct, frozen=True):
+class Send(Struct, frozen=True, omit_defaults=True):
     """A send's place among those of its key."""
 
     number: int
-    #: Only the numbers of one era are sure to be in order.
-    era: int
-    #: When its burst began, by the store's clock.
+    #: Only the numbers of one series are sure to be in order.
+    series: int = field(name="era")
+    #: By the store's clock: when it is due if it has a delay, and otherwise when its burst began.
     since: int
+    #: Whether its message was enqueued again, and so has the number of its first send.
+    again: bool = False
 
 
 class Numbered(Struct):
@@ -23,10 +25,18 @@ class Numbered(Struct):
     during_run: bool = False
 
 
-class UniqueClaim(LockClaim, frozen=True, tag="lock"):
-    """To the store's lines, it is a lock like any other."""
+class NotedSend(Struct, array_like=True, omit_defaults=True):
+    """What the store said of a send, as its message's note has it. If the store was down, there is only the key."""
 
-    kind = "unique"
+    key: str
+    send: Send | None = None
+    #: With ``unique_until="end"``, whether a run of its key had started and not ended.
+    during_run: bool = False
+
+    @classmethod
+    def of(cls, message: Message[object] | MessageProxy) -> "NotedSend | None":
+        written = note_of(message.options).get("send")
+        return msgspec.convert(written, cls) if written else None
 
 
 class Unique(Request):
@@ -40,31 +50,23 @@ class Unique(Request):
     unnumbered: bool = False
 
 
-class NewSend(Request):
+class NumberSend(Request):
     key: str
     delay: int
     debounce: int
     until_end: bool
     #: The execution that sends it, if any.
     token: str | None = None
+    #: For a message that is enqueued again.
+    first_number: int | None = None
 
 
-class Sequel(Request):
-    """What became of a message. With neither ``back_in`` nor ``waiter``, it has ended for good."""
+class FollowSend(Request):
+    """What became of a message. With neither ``back_in`` nor ``origin``, it has ended for good."""
 
     key: str
     id: str
     send: Send | None = None
     back_in: int | None = None
-    waiter: str | None = None
-
-
-class Sends:
-    def __init__(self, runner: Runner) -> None:
-        self._run = runner.run
-
-    def number_send(self, send: NewSend) -> Numbered:
-        return self._run("number_send", send, Numbered)
-
-    def follow_send(self, sequel: Sequel) -> None:
-        self._run("follow_send", sequel, Nothing)
+    #: That of its waiter, if it is back in line.
+    origin: str | None = None
