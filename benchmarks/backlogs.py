@@ -8,7 +8,7 @@ import uuid
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from support import most_at_once, most_in_window, released
+from support import most_at_once, most_in_window
 from support.fleet import Fleet
 from support.servers import RabbitServer, RedisServer
 
@@ -164,7 +164,7 @@ FILLER = """
         dramatiq.get_broker().close()
 """
 
-OURS, OLD = "Guards", "Guards 0.1.0"
+OURS = "Guards"
 PEERS = {"Dramatiq's limiter": DRAMATIQ, "limits + Retry": LIMITS, "docket": DOCKET}
 REDIS, RABBITMQ = "Redis", "RabbitMQ"
 
@@ -181,7 +181,7 @@ LOADS = [
 
 
 def contenders(load):
-    yield from ((name, broker) for broker in (REDIS, RABBITMQ) for name in (OURS, OLD))
+    yield from ((OURS, broker) for broker in (REDIS, RABBITMQ))
     peers = [name for name in PEERS if load.count or name != "limits + Retry"]
     # The harder loads have only the peer that retries in the actor.
     is_hard = load.behind > 3 or load.count > 20 or 0 < load.work < 0.01
@@ -199,7 +199,7 @@ class Result(NamedTuple):
     fillers: float
 
 
-def measure(load, name, rabbit=None):
+def measure(load, name, rabbit=None, release=None):
     with ExitStack() as cleanup:
         folder, redis = cleanup.enter_context(tempfile.TemporaryDirectory()), cleanup.enter_context(RedisServer())
         fillers = round(load.behind * PROCESSES * THREADS / FILLER_SECONDS)
@@ -207,8 +207,8 @@ def measure(load, name, rabbit=None):
         source += PEERS.get(name, GUARDS) + FILLER * (name != "docket")
         url = rabbit.url if rabbit else redis.url
         workers = cleanup.enter_context(Fleet(folder, source, url, DRAMATIQ_GUARDS_REDIS_URL=redis.url))
-        if name == OLD:
-            workers.environment |= workers.on_release(released.FORMAT_1)
+        if release:
+            workers.environment |= workers.on_release(release)
         if name == "docket":
             workers.start(1, command=("-c", "from app import *; asyncio.run(serve())"))
             workers.run("asyncio.run(send())")

@@ -19,6 +19,7 @@ import backlogs  # noqa: E402
 import callers  # noqa: E402
 import chart  # noqa: E402
 import interfaces  # noqa: E402
+import line  # noqa: E402
 import on_call  # noqa: E402
 import overhead  # noqa: E402
 import scale  # noqa: E402
@@ -27,7 +28,7 @@ import unique  # noqa: E402
 from support import chaos  # noqa: E402
 from support.servers import RabbitServer, RedisServer  # noqa: E402
 
-PARTS = ("overhead", "backlogs", "callers", "scale", "tenants", "unique", "on-call", "interfaces", "chaos")
+PARTS = ("overhead", "backlogs", "line", "callers", "scale", "tenants", "unique", "on-call", "interfaces", "chaos")
 LIBRARIES = ("dramatiq", "redis", "limits", "pybreaker", "pydocket", "pyrate-limiter", "throttled-py")
 
 
@@ -64,6 +65,8 @@ def main(parts, rounds, longest_line, seed):
     results = backlogs.report(show, rounds) if "backlogs" in parts else None
     if costs and results:
         chart.draw(ROOT / "docs" / "benchmarks.png", costs, results)
+    if "line" in parts:
+        line.report(show)
     if "callers" in parts:
         callers.report(show)
     if "scale" in parts:
