@@ -98,7 +98,7 @@ class RabbitLikeConsumer(dramatiq.Consumer):
 
 def test_the_copies_of_a_broken_connection_are_kept_when_they_come_back(on_redis):
     broker = on_redis().broker
-    copies = Copies(broker, find_gate(broker).runtime.placement, may_ask=lambda: False)
+    copies = Copies(broker, find_gate(broker).runtime.placement)
     broken, new = RabbitLikeConsumer(), RabbitLikeConsumer()
 
     def copy_of(origin):

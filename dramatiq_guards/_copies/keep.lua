@@ -1,5 +1,5 @@
 -- Says what to do with each safety copy that a worker keeps, and notes that worker as its keeper.
--- Input:  broker: how its addresses start; kept, each with id and origin; discarded: the origins
+-- Input:  broker: how its addresses start; broker_name; kept, each with id and origin; discarded: the origins
 --         of copies that the worker has discarded or sent on
 -- Reply:  fates, in the order of `kept`:
 --           keep     its waiter is in the store
@@ -7,6 +7,7 @@
 --           send     the store has lost its waiter
 --           ask      too soon to tell, or its message is running
 local copies = require('copies')
+local old_waiters = require('old_waiters')
 local records = require('records')
 local reply = require('reply')
 local request = require('request')
@@ -23,7 +24,7 @@ local epoch = tonumber(redis.call('GET', request.line_prefix .. 'epoch')) or req
 local is_settled = math.abs(request.now - epoch) >= HEAD_START
 
 local function fate_of(copy)
-  local waiter = waiters.find(copy)
+  local waiter = waiters.find({id = old_waiters.message_id(copy.id, copy.origin), origin = copy.origin})
   local address = waiter and waiter.state ~= 'taken' and records.needs_of(waiter).address
   if address and string.sub(address, 1, #input.broker) ~= input.broker then
     -- The broker has a new name, under which no worker would look for this waiter.
@@ -34,6 +35,8 @@ local function fate_of(copy)
     records.edit(waiter).keeper = request.worker
     return 'keep'
   end
+  local fate = old_waiters.fate_of(copy, input.broker_name)
+  if fate then return fate end
   if redis.call('ZSCORE', copies.SPENT, copy.origin) then return 'discard' end
   return is_settled and redis.call('EXISTS', prefix .. 'running:' .. copy.origin) == 0 and 'send' or 'ask'
 end

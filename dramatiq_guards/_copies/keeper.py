@@ -8,7 +8,6 @@ store has lost the waiter, the copy is sent on to its queue.
 import math
 import time
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -20,7 +19,6 @@ from .._config.schema import NOTE
 from .._dramatiq.brokers import ack_all, has_delay_queue
 from .._dramatiq.note import Note, note_of, with_note
 from .._dramatiq.sending import BROKER_ERRORS, LONGEST_DELAY, resend
-from .._lines.claims import broker_prefix
 from .._lines.placement import Placement
 from .._lines.requests import Copy
 from .._store.background import Background
@@ -56,10 +54,10 @@ def _now() -> int:
 
 
 class Copies(Background):
-    def __init__(self, broker: Broker, placement: Placement, may_ask: Callable[[], bool]) -> None:
+    def __init__(self, broker: Broker, placement: Placement) -> None:
         super().__init__("keeper of copies")
-        self._broker, self._store, self._may_ask = broker, placement.store, may_ask
-        self._broker_prefix = broker_prefix(placement.broker_name)
+        self._broker, self._store = broker, placement.store
+        self._broker_name = placement.broker_name
         # All of these go by origin.
         self._kept: dict[str, _Kept] = {}
         self._to_ask: deque[str] = deque()
@@ -123,7 +121,7 @@ class Copies(Background):
                 self._to_ask.extend(self._ask_again)
                 self._ask_again = []
                 self._renew_delays()
-            if self._store.health.error or not self._may_ask():
+            if self._store.health.error:
                 return _RETRY_SECONDS
             self._ask()
         except (StoreError, *BROKER_ERRORS):
@@ -152,7 +150,7 @@ class Copies(Background):
             return
         try:
             copies = [Copy(note_of(self._kept[each].message.options).get("copy_of", each), each) for each in origins]
-            fates = self._store.keep(self._broker_prefix, copies, discarded)
+            fates = self._store.keep(self._broker_name, copies, discarded)
             del self._discarded[: len(discarded)]
             spent = []
             for origin, fate in zip(origins, fates, strict=True):

@@ -58,6 +58,11 @@ def consumed_queues(worker: Worker) -> list[str]:
     return [name for name, thread in list(worker.consumers.items()) if thread.consumer and name == q_name(name)]
 
 
+def will_consume(worker: Worker, queue_name: str) -> bool:
+    """This is known before it has started."""
+    return queue_name in (worker.consumer_whitelist or worker.broker.get_declared_queues())
+
+
 def is_paused(worker: Worker) -> bool:
     return bool(worker.workers and worker.workers[0].paused)
 

@@ -13,6 +13,11 @@ local timers = require('timers')
 
 local now, prefix, shared_prefix = request.now, request.prefix, request.shared_prefix
 local AT_ONCE = 100
+-- See upgrade.lua.
+local SIGNS_OF_OLD_FORMATS = {
+  shared_prefix .. 'waiters', prefix .. 'waiters', prefix .. 'routes', prefix .. 'epoch',
+  request.line_prefix .. 'old-keys', request.line_prefix .. 'shown-to',
+}
 
 -- A full Redis lets a script write only if it begins by deleting.
 redis.call('ZREMRANGEBYSCORE', shared_prefix .. 'open', '-inf', now)
@@ -51,6 +56,6 @@ return reply.with({
   epoch = epoch,
   is_subscribed = leases.is_connected(request.worker),
   has_more = states.sweep(AT_ONCE) or has_more,
-  has_old_waiters = redis.call('EXISTS', shared_prefix .. 'waiters', prefix .. 'waiters') > 0,
+  has_old_waiters = redis.call('EXISTS', unpack(SIGNS_OF_OLD_FORMATS)) > 0,
   notices = reply.list(notices.take()),
 })

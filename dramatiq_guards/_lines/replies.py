@@ -112,7 +112,7 @@ class Beat(Struct):
     is_subscribed: bool
     #: Whether it left some tidying undone.
     has_more: bool
-    #: Whether the store has waiters of an earlier format.
+    #: Whether the store has waiters of an earlier format, or what is left of them, or such workers.
     has_old_waiters: bool
     #: How soon each address that has waiters is next due.
     due_in: dict[str, float] = {}

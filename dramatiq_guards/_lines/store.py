@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 
+from .._config.keys import printable
 from .._store.clients import Client
 from .._store.runner import Runner
 from .._store.scripts import script
-from .claims import Claim, StoredNeeds
+from .claims import Claim, StoredNeeds, broker_prefix
 from .replies import Admission, AllJoined, Beat, Fate, Fates, Grant, Joined, Nothing, Renewal, Reviews, Started, Stepped
 from .requests import Arrival, Copy, Execution, Request, Revision, Step
 
@@ -91,7 +92,8 @@ class Store:
         return reply
 
     def keep(self, broker: str, kept: Sequence[Copy], discarded: Sequence[str]) -> list[Fate]:
-        return self._run("keep", {"broker": broker, "kept": kept, "discarded": discarded}, Fates).fates
+        names = {"broker": broker_prefix(broker), "broker_name": printable(broker)}
+        return self._run("keep", names | {"kept": kept, "discarded": discarded}, Fates).fates
 
     def restore_spent(self, origins: Sequence[str]) -> None:
         self._run("restore_spent", {"origins": origins}, Nothing)

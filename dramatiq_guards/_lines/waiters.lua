@@ -85,6 +85,7 @@ function waiters.receive(arrival, body)
   waiter.free, waiter.deadline, waiter.priority = arrival.free, arrival.deadline, arrival.priority or waiter.priority
   if arrival.needs then waiters.give_needs(waiter, arrival.needs) end
   redis.call('HSET', records.BODIES, name, body)
+  if waiter.copied and not waiter.shown then require('old_workers').show(waiter) end
   return waiter
 end
 
@@ -117,6 +118,7 @@ function waiters.remove(waiter)
   waiters.withdraw(waiter)
   count(waiter, -1)
   records.waiters.remove(waiter)
+  if waiter.shown then require('old_workers').hide(waiter) end
   redis.call('HDEL', records.BODIES, waiter.name)
   if #waiter.name > NAME_LENGTH then redis.call('ZREM', prefix .. 'twins', waiter.name) end
 end

@@ -1,98 +1,146 @@
--- Moves the waiters of format 1 into format 2. Workers of format 1 may still be running, so each waiter
--- leaves their records as their own scripts would have left them.
--- Input:  step, which is one of
---           list  with a cursor.  Reply: cursor, and rows, each with ticket and id
---           read  with an id.     Reply: the message, if the store has it
---           move  with an id, and for a message its arrival and needs
-local copies = require('copies')
-local records = require('records')
+-- Moves the waiters of formats 1 and 2 into this one, a batch at a time, and then deletes what is left of them.
+-- Input:  moves: the last batch, each with its address and id, its message's id, and its needs and deadline;
+--         needs (by name); addresses; old_addresses: whose waiters are wanted next; cursor
+-- Reply:  see Batch in upgrade.py; and the message of each of its waiters
+local leases = require('leases')
+local old_waiters = require('old_waiters')
+local ranks = require('ranks')
 local reply = require('reply')
 local request = require('request')
 local states = require('states')
 local waiters = require('waiters')
 
-local input, old = request.input, request.shared_prefix
+local input, now, V1, V2 = request.input, request.now, request.shared_prefix, request.prefix
+local MOST_WAITERS, MOST_BYTES, MOST_KEYS = 50, 500000, 500
+-- Names the process that has a batch. Others wait, or they would all work out the needs of the same waiters.
+local MOVER, MOVER_LASTS = request.line_prefix .. 'mover', 2000
+local batch, answer = {}, {''}
 
--- A waiter of format 1 is a line of JSON, and then the message if the store has it.
-local function parse(stored)
-  local split = string.find(stored, '\n', 1, true)
-  return cjson.decode(split and string.sub(stored, 1, split - 1) or stored), split and string.sub(stored, split + 1)
+-- When its worker counts as dead. That is a little early, so that it is back in line before its lock passes on.
+local function abandoned_at(waiter)
+  return leases.end_of(setmetatable({ends = waiter.lease.ends - request.lease / 10}, {__index = waiter.lease}))
 end
 
-local function wake(key)
-  redis.call('ZREM', old .. 'due', 'key:' .. key)
-  if redis.call('EXISTS', old .. 'line:' .. key) == 1 then
-    redis.call('ZADD', old .. 'due', request.now, 'key:' .. key)
+local function rename_in_unique_key(key, old_id, waiter)
+  local sends, names = states.of(key).sends, {id = waiter.id, origin = waiter.origin}
+  if not sends then return end
+  local pending, run = sends.pending or {}, sends.run or {}
+  if pending.waiter and pending.waiter.id == old_id then pending.waiter = names end
+  if run.waiter == old_id then run.waiter, run.waits_as = nil, names end
+  states.edit(key)
+end
+
+local function move(given)
+  local address, id = given.address, given.id
+  local old, body = old_waiters.read(address, id)
+  -- Since it was picked, an old worker may have taken it, or another process have moved it.
+  if old and old.state == 'taken' and (old.address ~= address or abandoned_at(old) > now) then return end
+  -- A message is kept even if its record is damaged.
+  old = old or {ticket = given.ticket}
+  local keys, origin = old_waiters.remove(address, id, old), old.origin or id
+  if old.state == 'purged' then require('copies').spend(origin) end
+  local arrival = {id = given.message_id or old_waiters.message_id(id, origin), origin = origin, ticket = old.ticket}
+  if not body or waiters.find(arrival) then return end
+  -- Its message has counted this wait's attempt already.
+  arrival.needs, arrival.deadline, arrival.copied, arrival.free = given.needs, given.deadline, old.copied, true
+  local waiter = waiters.receive(arrival, body)
+  waiter.keeper = old.keeper
+  if old.lane then
+    waiters.line_up(waiter)
+  else
+    local timers, timer = V2 .. 'due:' .. address, '!' .. id
+    if address == '' then timers, timer = V1 .. 'due', 'waiter:' .. id end
+    waiters.sleep(waiter, old.at, old.state == 'asleep' and tonumber(redis.call('ZSCORE', timers, timer)) or now)
+  end
+  for _, key in ipairs(keys) do
+    if string.find(key, '^unique:') then rename_in_unique_key(key, id, waiter) end
   end
 end
 
-local function leave_lane(waiter, lane)
-  lane.waiters, lane.awaited = lane.waiters - 1, lane.awaited - (waiter.awaited and 1 or 0)
-  if lane.waiters > 0 then return redis.call('HSET', old .. 'lanes', lane.id, cjson.encode(lane)) end
-  for key in pairs(lane.lines) do
-    redis.call('ZREM', old .. 'line:' .. key, lane.id)
-    wake(key)
+-- Returns whether more may be left to do.
+local function list_first_format()
+  local list = old_waiters.list_of('')
+  if redis.call('ZCARD', list) >= redis.call('HLEN', V1 .. 'waiters') then return false end
+  local page = redis.call('HSCAN', V1 .. 'waiters', input.cursor, 'COUNT', MOST_WAITERS)
+  for index = 1, #page[2], 2 do
+    local waiter = old_waiters.parse_first_format(page[2][index + 1]) or {ticket = 0}
+    redis.call('ZADD', list, '0', ranks.ticket(waiter) .. page[2][index])
   end
-  redis.call('ZREM', old .. 'due', 'lane:' .. lane.id)
-  redis.call('HDEL', old .. 'lanes', lane.id)
+  batch.cursor = tostring(page[1])
+  return true
 end
 
-local function forget(id, waiter)
-  local stored_lane = waiter.lane and redis.call('HGET', old .. 'lanes', waiter.lane)
-  local lane = stored_lane and cjson.decode(stored_lane) or nil
-  local key = waiter.state == 'behind' and waiter.lock or waiter.at
-  if waiter.state == 'lane' then
-    key = lane and lane.at or waiter.lock
-    redis.call('ZREM', old .. 'lane:' .. waiter.lane, id)
+-- Returns whether there was anything to delete.
+local function delete_old_keys()
+  if redis.call('EXISTS', V1 .. 'waiters', V2 .. 'waiters') > 0 then return false end
+  for _, address in ipairs(redis.call('HKEYS', V2 .. 'routes')) do
+    redis.call('UNLINK', V2 .. 'due:' .. address, V2 .. 'reviews:' .. address)
   end
-  if waiter.state == 'booked' then redis.call('ZREM', old .. 'booked:' .. key, id) end
-  records.count(records.BY_KEY, key, -1)
-  records.count(records.BY_ACTOR, waiter.actor or lane and lane.actor, -1)
-  for reserved_key in pairs(waiter.reserved or {}) do states.edit(reserved_key).reserved = nil end
-  if waiter.lock then
-    redis.call('ZREM', old .. 'line:' .. waiter.lock, id)
-    wake(waiter.lock)
+  redis.call('UNLINK', V1 .. 'lanes', V1 .. 'due', V1 .. 'ticket', V1 .. 'counts', V1 .. 'actors')
+  redis.call('UNLINK', V2 .. 'lanes', V2 .. 'taken', V2 .. 'ranking', V2 .. 'addresses', V2 .. 'routes', V2 .. 'served')
+  local names = redis.call('SPOP', old_waiters.KEYS, MOST_KEYS)
+  if names[1] then redis.call('UNLINK', unpack(names)) end
+  return names[1] ~= nil
+end
+
+local function list_routes()
+  local routes, stored = {}, redis.call('HGETALL', V2 .. 'routes')
+  for index = 1, #stored, 2 do
+    local served = tonumber(redis.call('HGET', V2 .. 'served', stored[index])) or 0
+    routes[#routes + 1] = {address = stored[index], text = stored[index + 1], is_served = served > now - request.lease}
   end
-  -- Format 1 gave a state no expiry while it had a line. Saving it has it swept once it is idle.
-  if key then states.edit(key) end
-  if lane then leave_lane(waiter, lane) end
-  redis.call('ZREM', old .. 'due', 'waiter:' .. id)
-  redis.call('HDEL', old .. 'waiters', id)
+  return reply.list(routes)
 end
 
-local steps = {}
-
-function steps.list()
-  local page, rows = redis.call('HSCAN', old .. 'waiters', input.cursor, 'COUNT', 20), {}
-  for index = 1, #page[2], 2 do rows[#rows + 1] = {parse(page[2][index + 1]).ticket, page[2][index]} end
-  return reply.with({cursor = tostring(page[1]), rows = reply.list(rows)})
-end
-
-function steps.read()
-  local stored = redis.call('HGET', old .. 'waiters', input.id)
-  return {reply.with({}), stored and select(2, parse(stored)) or ''}
-end
-
-function steps.move()
-  local stored = redis.call('HGET', old .. 'waiters', input.id)
-  if not stored then return reply.with({}) end
-  local waiter, body = parse(stored)
-  local due = tonumber(redis.call('ZSCORE', old .. 'due', 'waiter:' .. input.id)) or request.now
-  -- An old worker is sending it to the broker, or it has changed since it was read. A later round moves it.
-  local is_leaving = body and waiter.state == 'called' and due > request.now
-  if is_leaving or (body and not input.arrival) then return reply.with({}) end
-  forget(input.id, waiter)
-  if waiter.state == 'purged' then copies.spend(input.id) end
-  if body then
-    input.arrival.ticket = waiter.ticket
-    local moved = waiters.receive(input.arrival, body)
-    if waiter.timed then
-      waiters.sleep(moved, waiter.at, due)
-    else
-      waiters.join(moved, input.needs)
+-- The oldest waiters of the wanted addresses, as entries of their lists. Also returns each entry's address.
+local function oldest_entries()
+  local entries, address_of, is_wanted = {}, {}, {}
+  local function add(entry, address) entries[#entries + 1], address_of[entry] = entry, address end
+  for _, address in ipairs(input.old_addresses) do
+    is_wanted[address] = true
+    local list, before = old_waiters.list_of(address), entries[MOST_WAITERS] and '(' .. entries[MOST_WAITERS] or '+'
+    for _, entry in ipairs(redis.call('ZRANGEBYLEX', list, '-', before, 'LIMIT', 0, MOST_WAITERS)) do
+      add(entry, address)
+    end
+    table.sort(entries)
+  end
+  for _, id in ipairs(redis.call('HVALS', V2 .. 'taken')) do
+    local waiter = old_waiters.record(id)
+    if waiter and waiter.lease and is_wanted[waiter.address] then
+      if abandoned_at(waiter) <= now then
+        add(ranks.ticket(waiter) .. id, waiter.address)
+      elseif waiter.lease.ends <= now and not leases.is_connected(waiter.lease.worker) then
+        -- The store may be just back from an outage, and its worker has a moment to say that it is alive.
+        batch.must_wait = true
+      end
     end
   end
-  return reply.with({})
+  table.sort(entries)
+  return entries, address_of
 end
 
-return steps[input.step]()
+local function pick()
+  local entries, address_of = oldest_entries()
+  local picked, bytes = {}, 0
+  while entries[#picked + 1] and #picked < MOST_WAITERS and bytes < MOST_BYTES do
+    local entry = entries[#picked + 1]
+    local address, id = address_of[entry], string.sub(entry, ranks.TICKET + 1)
+    local body = select(2, old_waiters.read(address, id)) or ''
+    picked[#picked + 1] = {address = address, id = id, ticket = string.sub(entry, 1, ranks.TICKET) - request.NEVER}
+    answer[#answer + 1], bytes = body, bytes + #body
+  end
+  if picked[1] then redis.call('SET', MOVER, request.worker, 'PX', MOVER_LASTS) end
+  batch.waiters = reply.list(picked)
+end
+
+-- A full Redis lets a script write only if it begins by deleting.
+local mover = redis.call('GET', MOVER)
+redis.call('DEL', mover == request.worker and MOVER or V2 .. 'nothing')
+for _, given in ipairs(input.moves) do move(given) end
+batch.routes = list_routes()
+batch.has_more = require('old_workers').follow() or list_first_format() or delete_old_keys()
+if not batch.has_more and input.old_addresses[1] then
+  if mover and mover ~= request.worker then batch.must_wait = true else pick() end
+end
+answer[1] = reply.with(batch)
+return answer

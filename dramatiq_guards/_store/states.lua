@@ -90,7 +90,7 @@ local function prune(key, state)
   end
   if state.open_until then
     -- Messages that wait for an open circuit must not all rush in because it was forgotten.
-    local has_line = redis.call('EXISTS', request.line_prefix .. 'line:' .. key) == 1
+    local has_line = redis.call('EXISTS', request.line_prefix .. 'line:' .. key, request.prefix .. 'lines:' .. key) > 0
     if has_line then ends = math.max(ends, now + request.lease) end
     redis.call('ZADD', shared_prefix .. 'open', ends, key)
   end

@@ -4,7 +4,9 @@ It works out again what the first waiter of each lane needs, and tells the store
 or a callable's new answer, reaches messages that wait. It also moves the waiters of earlier formats.
 """
 
+import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from dramatiq import Actor, Broker, Message, MessageProxy
@@ -14,7 +16,7 @@ from .._config.events import logger
 from .._dramatiq.note import decoded
 from .._guards.rate.claim import rules_of
 from .._lines import replies
-from .._lines.claims import Needs, StoredNeeds, stored
+from .._lines.claims import Needs, Route, StoredNeeds, stored
 from .._lines.placement import Placement
 from .._lines.requests import Revision
 from .._migrate.upgrade import upgrade
@@ -34,30 +36,31 @@ class Review(Background):
         placement: Placement,
         plan_for: Callable[[Actor[..., Any]], Plan],
         addresses: Callable[[], Sequence[str]],
+        can_run: Callable[[Route], bool],
     ) -> None:
         super().__init__("review")
         self._broker, self._placement, self._plan_for, self._addresses = broker, placement, plan_for, addresses
-        self._store = placement.store
-        #: Whether the store has waiters of an earlier format. It is unknown until the first heartbeat.
-        self.has_old_waiters: bool | None = None
-        self.has_upgraded = False
+        self._store, self._can_run = placement.store, can_run
+        self.has_old_waiters = False
+        self.has_upgraded = threading.Event()
         self._to_visit: list[str] = []
 
     def step(self) -> float:
         if self.stopping or self._store.health.error:
             return 1
+        if self.has_old_waiters:
+            with suppress(StoreError):
+                self.upgrade(self._can_run)
+            self.has_upgraded.set()
         try:
-            if self.has_old_waiters:
-                self.upgrade()
-            self.has_upgraded = self.has_upgraded or self.has_old_waiters is not None
             return 0 if self._review_some() else 1
         except StoreError:
             # An address that a script fails on must not keep the others from their reviews.
             del self._to_visit[-1:]
             return 1
 
-    def upgrade(self) -> None:
-        for _ in upgrade(self._store, self._describe):
+    def upgrade(self, can_run: Callable[[Route], bool] = lambda route: True) -> None:
+        for _ in upgrade(self._placement, self._describe, can_run):
             if self.stopping:
                 return
 

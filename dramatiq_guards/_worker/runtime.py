@@ -13,9 +13,10 @@ from .._copies.keeper import Copies
 from .._dramatiq.brokers import confirm_deliveries
 from .._dramatiq.consumers import Hooks, wrap_consumers
 from .._dramatiq.neighbours import has_prometheus
-from .._dramatiq.worker import replace_work_queue
+from .._dramatiq.worker import replace_work_queue, will_consume
 from .._guards.kinds import split_key
 from .._guards.rate.charges import Corrections
+from .._lines.claims import Route
 from .._lines.operator import Operator
 from .._lines.placement import Placement
 from .._lines.replies import Beat, Notice
@@ -28,6 +29,9 @@ from .metrics import Metrics
 from .plan import Plan
 from .review import Review
 from .work_queue import WorkQueue
+
+#: In seconds. The rest of a longer backlog moves while the worker runs.
+_LONGEST_UPGRADE_AT_BOOT = 5
 
 
 class Runtime:
@@ -45,8 +49,8 @@ class Runtime:
         self.crowded: set[str] = set()
         self.heartbeat = Heartbeat(store, self.served_addresses, self._hear_beat)
         self.corrections = Corrections(store, self.heartbeat.insist, self.heartbeat.soon)
-        self.review = Review(broker, placement, plan_for, self.served_addresses)
-        self._copies = Copies(broker, placement, lambda: self.review.has_upgraded)
+        self.review = Review(broker, placement, plan_for, self.served_addresses, self._can_run)
+        self._copies = Copies(broker, placement)
         self._listener = Listener(Subscription(store.runner), self._hear_news)
         self._metrics: Metrics | None = None
         self._epoch: int | None = None
@@ -75,6 +79,9 @@ class Runtime:
         logger.info("Guards keep their state in %s. Messages wait in the %s.", placement.address, placement.waiting)
         for thread in self._threads():
             thread.start()
+        if self.review.has_old_waiters:
+            # Otherwise messages from the queue would pass them.
+            self.review.has_upgraded.wait(_LONGEST_UPGRADE_AT_BOOT)
 
     def wind_down(self, worker: Worker) -> None:
         """Take no more waiters. Leases are still renewed, for the actors that have yet to end."""
@@ -94,6 +101,10 @@ class Runtime:
         """Those that have waiters, and that this process would run now."""
         lines = [queue.line for queue in list(self.work_queues.values()) if queue.line.is_serving]
         return list({address: None for line in lines for address in list(line.priorities)})
+
+    def _can_run(self, route: Route) -> bool:
+        is_consumed = any(will_consume(worker, route.queue) for worker in list(self.work_queues))
+        return is_consumed and route.actor in self.broker.actors
 
     def learn_due(self, address: str, due_in: float) -> None:
         for queue in list(self.work_queues.values()):

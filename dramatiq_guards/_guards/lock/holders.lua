@@ -8,6 +8,8 @@ local holders = {}
 
 -- Every start reads and writes the whole state, so the holders after these go to overflow.lua.
 local MOST_IN_STATE = 10
+-- A worker of 0.2.0 wakes none of these lines when its lease ends. Such a lease has no `actor`.
+local RECHECK_OLD_LEASE = 100
 
 -- How many holders there are, and a time at or before which the first lease ends.
 function holders.count(state)
@@ -16,6 +18,8 @@ function holders.count(state)
   if state.holders then
     for _, holder in pairs(state.holders) do
       local ends = leases.end_of(holder)
+      local is_old = not holder.actor and require('old_workers').are_running()
+      if is_old then ends = math.min(ends, now + RECHECK_OLD_LEASE) end
       if ends > now then count, first_end = count + 1, math.min(first_end, ends) end
     end
   end
