@@ -6,14 +6,14 @@ import time
 from collections import Counter
 from contextlib import closing
 
+from dramatiq_guards._lines.routes import Route
 from support.fleet import Fleet
 from support.servers import RedisServer
 
 from dramatiq_guards._guards.rate.claim import RateClaim, Rule
-from dramatiq_guards._lines.operator import Operator
 from dramatiq_guards._lines.requests import Arrival, Done, Needs, Wish
-from dramatiq_guards._lines.routes import Route
 from dramatiq_guards._lines.store import Store
+from dramatiq_guards._ops.operator import Operator
 
 ROUTE = Route.of("broker", "default", "job")
 #: So large that a start never waits for quota, and only the line's own cost shows.

@@ -9,6 +9,7 @@ from zoneinfo import ZoneInfo
 import dramatiq
 import freezegun
 import pytest
+from dramatiq_guards._lines.routes import Route
 from msgspec.structs import replace
 from support import wait_until
 from support.clocks import SteppedRedis
@@ -17,10 +18,9 @@ from dramatiq_guards import ConfigurationError, Limit, Limiter, LimitExceeded, i
 from dramatiq_guards._guards.rate.charges import Change, correct
 from dramatiq_guards._guards.rate.claim import RateClaim, Rule
 from dramatiq_guards._limiter.acquisition import acquire
-from dramatiq_guards._lines.operator import Operator
 from dramatiq_guards._lines.requests import Arrival, Done, Needs, Revision, Wish
-from dramatiq_guards._lines.routes import Route
 from dramatiq_guards._lines.store import Store
+from dramatiq_guards._ops.operator import Operator
 from dramatiq_guards._ops.wording import quota_text
 
 LA = "America/Los_Angeles"

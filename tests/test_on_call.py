@@ -76,7 +76,8 @@ def test_why_knows_a_release_for_a_fixed_time_and_a_deadline(start):
     guards.control.pause("@patient")
     hurried, (_, released) = patient.send(), send(guards, sync, "a", "a")
     told = guards.control.why(released.message_id)
-    assert (told.state, told.ahead, round(told.starts_in / 60_000)) == ("released", None, 10)
+    assert (told.state, told.ahead, round(told.wakes_in / 60_000)) == ("released", None, 10)
+    assert (told.starts_in, round(told.not_before / 60_000)) == (None, 60)
     told = guards.control.why(hurried.message_id)
     assert (told.held_by.paused, told.starts_in, round(told.expires_in / 60_000)) == (True, None, 30)
 
@@ -144,7 +145,7 @@ def test_a_key_that_is_no_guards_cannot_be_paused(start):
 def test_list_shows_the_front_of_a_line_without_a_search(start, monkeypatch):
     guards = start(limiters={"crm": Limit("1/hour", by="{tenant}")})
     send(guards, recording(rate_limit="crm")[0], *"aabb")
-    monkeypatch.delattr("dramatiq_guards._lines.operator.Operator.list_waiters")
+    monkeypatch.delattr("dramatiq_guards._ops.operator.Operator.oldest_first")
     assert next(guards.control.list("crm:b", show_args=True)).args == ("b", 3)
 
 

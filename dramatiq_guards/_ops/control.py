@@ -10,7 +10,6 @@ from typing_extensions import Unpack
 from .._config import values
 from .._config.keys import one_line, printable
 from .._config.values import Duration
-from .._lines.operator import Operator
 from .._worker.guard import gate_of
 from . import removal
 from .explain import Explanation, explain
@@ -27,6 +26,7 @@ from .keys import (
     scopes_with_keys,
 )
 from .messages import MessageStatus, WaitingMessage, message_status, waiting_message
+from .operator import Operator, operator_of
 from .overrides import override_for
 from .selection import Filters, Progress, Selection
 from .status import KeyStatus, describe
@@ -52,7 +52,7 @@ class Control:
 
     @property
     def _operator(self) -> Operator:
-        return self._gate.runtime.operator
+        return operator_of(self._gate)
 
     def check(self) -> Explanation:
         """Validate the configuration, and say where each value came from. It needs no server."""
@@ -194,7 +194,7 @@ class Control:
         of their own, unless ``its_keys_too`` is false.
         """
         keys = resolve_guarded(self._gate, key, guard)
-        were_paused = [state.key for state in self._operator.describe(keys, idle_too=True) if state.paused]
+        were_paused = [state.key for state in self._operator.describe(keys, idle_too=True) if state.paused_by]
         scopes = filter(is_scope, keys) if its_keys_too else ()
         below = [each for scope in scopes for each in _below(scope, self._operator.list_unusual_keys("paused", scope))]
         self._operator.resume(keys + below)

@@ -10,12 +10,13 @@ from .._config import values
 from .._config.errors import ConfigurationError
 from .._config.keys import KeyPattern, printable, scoped_key
 from .._config.limits import LimiterName
-from .._guards.kinds import KINDS, SLEEP, UNREADABLE, Kind
+from .._guards.kinds import KINDS, SLEEP, THREADS, UNREADABLE, Kind
 from .._guards.rate.claim import RateClaim
 from .._worker.gate import Gate
+from .operator import operator_of
 
 _MOST_NAMES_SHOWN = 20
-_UNGUARDED = {kind.name: kind for kind in (SLEEP, UNREADABLE)}
+_UNGUARDED = {kind.name: kind for kind in (SLEEP, UNREADABLE, THREADS)}
 # overrides.lua reads a key's scope in the same way.
 _SCOPE = re.compile(r"(rate:|\w+:@)(\\.|[^:~\\])+")
 _ESCAPE = re.compile(r"\\([\\nrt#@:~]|[xuU][0-9a-f]{2})")
@@ -85,7 +86,7 @@ def resolve(gate: Gate, typed: str, guard: str | None, *, every_scope: bool = Fa
     telling = [(kind, pattern) for kind, pattern in patterns if pattern.start or guard]
     for name in _spellings(gate, typed, kinds, scopes):
         candidates = [f"{kind}:{name}" for kind in kinds]
-        active = {state.key for state in gate.runtime.operator.describe(candidates)}
+        active = {state.key for state in operator_of(gate).describe(candidates)}
         possible = {f"{kind}:{name}" for kind, pattern in telling if pattern.matches(name)}
         for known in (active | possible | preferred_scopes, scopes):
             if found := [key for key in candidates if key in known]:
@@ -147,7 +148,7 @@ def _spellings(gate: Gate, typed: str, kinds: list[str], scopes: set[str]) -> li
     # Spaces around a key count as part of it only if such a key is active.
     names = [name for form in accent_forms(typed) for name in (form, _as_shown(form, kinds, scopes))]
     literal = [f"{kind}:{name}" for name in dict.fromkeys(names) for kind in kinds]
-    active = [name_of(state.key) for state in gate.runtime.operator.describe(literal)]
+    active = [name_of(state.key) for state in operator_of(gate).describe(literal)]
     bare = typed.strip()
     head, colon, rest = bare.partition(":")
     as_limiter, as_actor = values.explained(LimiterName.of, head, "The key") + colon + rest, "@" + bare

@@ -1,22 +1,20 @@
 """What operators are told about single messages."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 from uuid import UUID
 
 from dramatiq import Message
-from dramatiq.errors import DecodeError
 
 from .._config import values
 from .._config.errors import ConfigurationError
 from .._config.keys import UUID_TEXT, one_line, printable
-from .._dramatiq.note import note_of
-from .._lines.operator import Operator
-from .._lines.operator_replies import Listed, Place
-from .._lines.routes import actor_of
+from .._dramatiq.note import decoded, note_of
+from .forecast import Forecast
 from .keys import kind_of, name_of
-from .status import KeyStatus, describe, no_worker_for
+from .operator import Operator, Waiter
+from .status import KeyStatus, describe, no_worker_for, times_until
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,10 +42,11 @@ class MessageStatus:
     #: "released" is away for a fixed time, in no line.
     state: Literal["in line", "released", "running"]
     waited: int
+    #: For a message that is behind another at a lock, this is what holds that one.
     held_by: KeyStatus | None
     #: Every key that it needs.
     needs: tuple[KeyStatus, ...]
-    #: How many go before it, and how soon it should start. Both are estimates.
+    #: How many go before it, and how soon it should start, if no more arrive.
     ahead: int | None
     starts_in: int | None
     #: How soon its ``retry_until`` passes.
@@ -56,31 +55,33 @@ class MessageStatus:
     last_exception: str | None
     #: Why it waits, if it is not for a guard.
     reason: str | None
+    #: If ``starts_in`` cannot be known: the least that it can be, and why it may be more.
+    not_before: int | None = None
+    doubt: str | None = None
+    #: How soon a release for a fixed time ends. Its guards may still hold it then.
+    wakes_in: int | None = None
+    #: If it is behind others at a lock: the id of the first of them, and that lock.
+    behind: str | None = None
+    behind_at: str | None = None
 
 
-def read_messages(operator: Operator, ids: Sequence[str]) -> Iterator[Message[Any] | None]:
+def read_messages(operator: Operator, waiters: list[Waiter]) -> Iterator[Message[Any] | None]:
     """It gives ``None`` for a message that has gone, or cannot be decoded."""
-    return map(_decoded, operator.read_messages(ids))
+    for waiter, body in zip(waiters, operator.bodies([each.name for each in waiters]), strict=True):
+        yield decoded(body, counts_attempt=not waiter.free) if body else None
 
 
-def _decoded(body: bytes) -> Message[Any] | None:
-    try:
-        return Message.decode(body) if body else None
-    except DecodeError:
-        return None
-
-
-def waiting_message(waiter: Listed, message: Message[Any] | None) -> WaitingMessage:
-    guard, key = (kind_of(waiter.key).guard, name_of(waiter.key)) if waiter.key else (None, None)
+def waiting_message(waiter: Waiter, message: Message[Any] | None, now: int) -> WaitingMessage:
+    guard, key = (kind_of(waiter.at).guard, name_of(waiter.at)) if waiter.at else (None, None)
     args, kwargs = (tuple(message.args), message.kwargs) if message else (None, None)
-    return WaitingMessage(waiter.id, actor_of(waiter.address), guard, key, waiter.waited, args, kwargs)
+    return WaitingMessage(waiter.id, waiter.needs.actor, guard, key, max(0, now - waiter.since), args, kwargs)
 
 
-def locate(operator: Operator, typed: str) -> Place | None:
+def locate(operator: Operator, typed: str) -> list[Waiter]:
     """An id is often pasted from a log with its quotes, or from a database in capitals or without its dashes."""
     bare = typed.strip().strip("'\"")
     spellings = [typed, bare, printable(typed), *([str(UUID(bare))] if UUID_TEXT.fullmatch(bare) else [])]
-    return next(filter(None, map(operator.locate, dict.fromkeys(map(one_line, spellings)))), None)
+    return next(filter(None, map(operator.find, dict.fromkeys(map(one_line, spellings)))), [])
 
 
 def unknown_id(id: str) -> ConfigurationError:
@@ -93,27 +94,52 @@ def unknown_id(id: str) -> ConfigurationError:
 
 
 def message_status(operator: Operator, id: str) -> MessageStatus:
-    if not (place := locate(operator, id)):
+    if not (found := locate(operator, id)):
         raise unknown_id(id)
-    waiter, keys = place.waiter, list(dict.fromkeys(place.needs))
-    needs = dict(zip(keys, describe(operator, keys, idle_too=True), strict=True))
-    (message,) = read_messages(operator, [waiter.id])
-    held_by = needs.get(waiter.key or "")
+    # Of two waiters, the one that is taken has sent the other on.
+    waiter = min(found, key=lambda each: each.state == "taken")
+    forecast, is_running = Forecast(operator, waiter.keys), waiter.state == "taken"
+    earlier = _earlier(forecast, waiter)
+    root, now = [waiter, *earlier][-1], forecast.now
+    keys = list(dict.fromkeys([*waiter.keys, *filter(None, [root.at])]))
+    rows = dict(zip(keys, describe(operator, keys, idle_too=True, forecast=forecast), strict=True))
+    (message,) = read_messages(operator, [waiter])
+    outlook = None if is_running else forecast.of_waiter(waiter)
+    starts_in, not_before = times_until(outlook, now)
+    doubt = outlook and outlook.doubt
+    if outlook and waiter.deadline and starts_in is not None and outlook.at >= waiter.deadline:
+        starts_in, not_before, doubt = None, starts_in, "its retry_until passes first"
+    is_asleep = waiter.state == "asleep"
     return MessageStatus(
         id=waiter.id,
-        actor=actor_of(waiter.address),
+        actor=waiter.needs.actor,
         queue=printable(message.queue_name) if message else None,
-        state="running" if place.state == "taken" else "released" if place.state == "asleep" else "in line",
-        waited=waiter.waited,
-        held_by=held_by,
-        needs=tuple(needs.values()),
-        ahead=place.ahead,
-        starts_in=None if place.unserved else place.starts_in,
-        expires_in=place.expires_in,
-        attempt=message.options.get("attempts") if message else None,
+        state="running" if is_running else "released" if is_asleep else "in line",
+        waited=max(0, (waiter.lease.since if waiter.lease else now) - waiter.since),
+        held_by=rows.get(root.at or waiter.at or ""),
+        needs=tuple(rows[key] for key in waiter.keys if key == waiter.at or not key.startswith("threads:")),
+        ahead=outlook.ahead if outlook and not is_asleep else None,
+        starts_in=starts_in,
+        expires_in=max(0, waiter.deadline - now) if waiter.deadline and not is_running else None,
+        attempt=message.options.get("attempts", 1) if message else None,
         last_exception=_last_exception(message) if message else None,
-        reason=no_worker_for([place.unserved]) if place.unserved else None,
+        reason=next(
+            (no_worker_for([each]) for each in (waiter, root) if outlook and not forecast.is_served(each)), None
+        ),
+        not_before=not_before,
+        doubt=doubt,
+        wakes_in=max(0, round(forecast.wake_times([waiter])[waiter.name] - now)) if is_asleep else None,
+        behind=earlier[0].id if earlier else None,
+        behind_at=name_of(waiter.at) if earlier and waiter.at else None,
     )
+
+
+def _earlier(forecast: Forecast, waiter: Waiter) -> list[Waiter]:
+    """The first at the lock where it is behind, the first at the lock where that one is behind, and so on."""
+    found: list[Waiter] = []
+    while waiter.state == "behind" and len(found) < 100 and (first := forecast.ahead_in_order(waiter)[1]):
+        found.append(waiter := first)
+    return found
 
 
 def _last_exception(message: Message[Any]) -> str | None:

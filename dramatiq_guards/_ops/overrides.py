@@ -19,6 +19,7 @@ from .._lines.claims import Claim
 from .._lines.requests import OverrideRecord, RuleChange
 from .._worker.gate import Gate
 from .keys import is_in, is_scope, kind_of, name_of, scope_of
+from .operator import operator_of
 
 SETTABLE_KINDS = (RateClaim.kind, LockClaim.kind)
 #: How many of a limiter's keys are asked which periods its callable gives.
@@ -87,7 +88,7 @@ def _replacements(old: list[Rate], new: tuple[Rate, ...]) -> dict[int, Rate]:
 
 def _rates_in_use(gate: Gate, key: str) -> list[Rate]:
     """What a callable has lately chosen: one rate for each period."""
-    operator = gate.runtime.operator
+    operator = operator_of(gate)
     others = (each for each in operator.list_active_keys(key) if is_in(each, key)) if is_scope(key) else ()
     quotas = [quota for state in operator.describe([key, *islice(others, _SAMPLED_KEYS)]) for quota in state.quotas]
     in_use = (Rate(*quota.original or (quota.count, quota.period)) for quota in quotas)

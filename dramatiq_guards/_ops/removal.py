@@ -1,71 +1,124 @@
 """Taking waiting messages out of the store: for good, or back to the broker."""
 
+import secrets
 from collections.abc import Sequence
 
-from dramatiq import Message
-from dramatiq.errors import DecodeError
+import msgspec
 
+from .._config.errors import ScriptError
+from .._config.events import logger
 from .._dramatiq.neighbours import show_as_purged
-from .._dramatiq.note import Note, note_of, with_note
+from .._dramatiq.note import Note, decoded, note_of, with_note
 from .._dramatiq.sending import resend
-from .._lines.requests import Done
+from .._lines.claims import broker_prefix
+from .._lines.requests import Done, Step
+from .._store.clients import pattern_for
 from .._worker.gate import Gate
+from .operator import Operator, Released, batches, name_for, operator_of
 from .selection import Progress, Selection
 
-#: How many one script deletes, so that it stays short.
-_PURGED_AT_ONCE = 10
+#: How many one script removes, so that it stays short.
+_AT_ONCE = 10
+
+
+class _Twin(str):
+    """The id of a message, for a waiter whose name does not follow from that."""
+
+    name: str
+
+
+def _found(id: str, name: str) -> str:
+    twin = _Twin(id)
+    twin.name = name
+    return twin
+
+
+def _names(ids: Sequence[str]) -> list[str]:
+    return [id.name if isinstance(id, _Twin) else name_for(id) for id in ids]
+
+
+def find(gate: Gate, selection: Selection, progress: Progress | None) -> list[str]:
+    """All are found before any is removed, because a released message may be back in line at once."""
+    # A selection cannot see waiters of formats 1 and 2.
+    gate.runtime.review.upgrade()
+    operator, salvaged = operator_of(gate), _salvaged(gate)
+    waiters = (match.waiter for match in selection.oldest_first(None if selection.is_everything else progress))
+    found = {each.name: each.id if each.name == name_for(each.id) else _found(each.id, each.name) for each in waiters}
+    if selection.is_everything:
+        lost = salvaged.names_in("bodies") + (operator.names_in("bodies") if _is_damaged(operator) else [])
+        found |= {name: _found(name, name) for name in lost if name not in found}
+    return list(found.values())
 
 
 def purge(gate: Gate, ids: Sequence[str], progress: Progress | None) -> int:
-    count = 0
-    for first in range(0, len(ids), _PURGED_AT_ONCE):
-        batch = ids[first : first + _PURGED_AT_ONCE]
-        purged = gate.runtime.operator.purge(batch)
+    operator, count, done = operator_of(gate), 0, 0
+    for batch in batches(_names(ids), _AT_ONCE):
+        purged = operator.steer("purge", batch)
         show_as_purged(gate.broker, purged)
-        count += len(purged)
-        if progress:
-            progress(first + len(batch), len(ids))
-    return count
-
-
-def release(gate: Gate, ids: Sequence[str], progress: Progress | None) -> int:
-    count = 0
-    for done, id in enumerate(ids, 1):
-        count += _release_one(gate, id)
+        count, done = count + len(purged), done + len(batch)
         if progress:
             progress(done, len(ids))
     return count
 
 
-def find(gate: Gate, selection: Selection, progress: Progress | None) -> list[str]:
-    """All are found before any is removed, because a released message may be back in line at once."""
-    # A selection cannot see waiters of format 1.
-    gate.runtime.review.upgrade()
-    ids = [match.waiter.id for match in selection.oldest_first(None if selection.is_everything else progress)]
-    if selection.is_everything:
-        ids += gate.runtime.operator.list_strays()
-    return list(dict.fromkeys(ids))
-
-
-def _release_one(gate: Gate, id: str) -> bool:
-    store, operator, token = gate.runtime.store, gate.runtime.operator, gate.runtime.new_token()
-    reply = operator.release(id, token)
-    taken, is_stray = reply.taken, not reply.has_record
-    if not reply.body or not (taken or is_stray):
-        # Either its safety copy stands for it now, or it has gone, or a worker has it.
-        return reply.forgotten
+def release(gate: Gate, ids: Sequence[str], progress: Progress | None) -> int:
+    operator, count, done = operator_of(gate), 0, 0
+    is_damaged = _is_damaged(operator)
     try:
-        message = Message.decode(reply.body)
-        place = Note(ticket=taken.ticket) if taken and taken.ticket else Note()
-        message = with_note(message, note_of(message.options) | place | Note(early=True))
-        resend(gate.broker, message)
-    except Exception as error:
-        store.give_back(token)
-        if isinstance(error, DecodeError):
-            return False
-        raise
-    if taken:
-        store.acknowledge(Done(token, taken.id, taken.origin, copied=False, unused=False))
-    else:
-        operator.remove_stray(id)
-    return True
+        for batch in batches([] if is_damaged else _names(ids), _AT_ONCE):
+            count, done = count + _release_some(gate, operator, batch), done + len(batch)
+            if progress:
+                progress(done, len(ids))
+    except ScriptError:
+        is_damaged = True
+    if is_damaged:
+        logger.warning("The guards' lines are damaged, so every waiting message goes back to its broker.")
+        operator.steer("salvage", [""], pattern=pattern_for(operator.lines))
+    return count + _release_salvaged(gate)
+
+
+def _release_some(gate: Gate, operator: Operator, names: list[str]) -> int:
+    answers = operator.steer("release", names, token=secrets.token_urlsafe(9))
+    released = msgspec.convert(answers, list[Released], strict=False)
+    taken = {each.name: each.taken for each in released if each.taken}
+    done = []
+    try:
+        for waiter, body in zip(taken.values(), operator.bodies(list(taken)), strict=True):
+            if _send(gate, body, waiter.ticket, is_free=waiter.free):
+                done.append(Done(waiter.token, waiter.id, waiter.origin, copied=False, unused=False))
+    finally:
+        unsent = {waiter.token for waiter in taken.values()} - {each.token for each in done}
+        gate.runtime.store.step(Step(done=done, returned=list(unsent)))
+    return len(released) - len(unsent)
+
+
+def _send(gate: Gate, body: bytes | None, ticket: int | None, *, is_free: bool) -> bool:
+    if message := decoded(body or b"", counts_attempt=not is_free):
+        note = note_of(message.options) | Note(early=True) | (Note(ticket=ticket) if ticket else Note())
+        resend(gate.broker, with_note(message, note))
+    return message is not None
+
+
+def _is_damaged(operator: Operator) -> bool:
+    return bool(operator.steer("find_damage", ["lines"]))
+
+
+def _salvaged(gate: Gate) -> Operator:
+    return Operator(gate.runtime.store.runner, "v3:salvaged:")
+
+
+def _release_salvaged(gate: Gate) -> int:
+    """Another broker that shares the store keeps its messages here until its own ``release``."""
+    salvaged, own, count = _salvaged(gate), broker_prefix(gate.runtime.placement.broker_name), 0
+    names = salvaged.names_in("bodies")
+    waiters = {waiter.name: waiter for waiter in salvaged.waiters(names)}
+    names.sort(key=lambda name: waiters[name].ticket if name in waiters else 0)
+    for name, body in zip(names, salvaged.bodies(names), strict=True):
+        waiter, message = waiters.get(name), decoded(body or b"")
+        if waiter.address.startswith(own) if waiter else message and message.actor_name in gate.broker.actors:
+            # Workers send their safety copies again when they find that the lines have gone.
+            if not (waiter and waiter.copied):
+                _send(gate, body, waiter.ticket if waiter else None, is_free=not waiter or waiter.free)
+            salvaged.steer("forget_salvaged", [name])
+            count += 1
+    return count

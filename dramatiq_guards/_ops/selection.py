@@ -2,7 +2,7 @@
 
 import heapq
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import repeat
 from typing import Any, NamedTuple, TypedDict
 
@@ -12,11 +12,12 @@ from .._config import values
 from .._config.errors import ConfigurationError
 from .._config.keys import printable
 from .._config.parameters import Reader
-from .._lines.operator_replies import Listed
-from .._lines.routes import actor_of, broker_prefix
+from .._lines.claims import BROKER_LENGTH, broker_prefix
+from .._lines.totals import pairs
 from .._worker.gate import Gate
 from .keys import is_in, kind_of, kinds_of, resolve, resolve_to_change
 from .messages import locate, read_messages, unknown_id
+from .operator import Waiter, operator_of
 
 #: Called with how many are done, and how many there are.
 Progress = Callable[[int, int], object]
@@ -37,9 +38,10 @@ class Filters(TypedDict, total=False):
 
 
 class Match(NamedTuple):
-    waiter: Listed
+    waiter: Waiter
     #: Only if it was asked for, and can be decoded.
     message: Message[Any] | None
+    now: int
 
 
 def _ticket(match: Match) -> int:
@@ -54,76 +56,81 @@ class Selection:
             # Passing over a misspelt filter would select too much.
             raise TypeError(f"There is no filter {name!r}.{values.suggestion(name, Filters.__annotations__)}")
         guard, actor, args, ids = filters.get("guard"), filters.get("actor"), filters.get("args"), filters.get("ids")
-        self._operator, self._with_messages = gate.runtime.operator, with_messages
+        self._operator, self._with_messages = operator_of(gate), with_messages
         self._broker_prefix = broker_prefix(gate.runtime.placement.broker_name)
         self.keys = None if key is None else (resolve_to_change if to_change else resolve)(gate, key, guard)
         self._held_by_kinds = kinds_of(guard) if key is None and guard is not None else None
         self._actor = None if actor is None else _known_actor(gate, actor)
         self._arguments = ArgumentFilter(gate, args, self._actor) if args else None
         self._ids = None if ids is None else [ids] if isinstance(ids, str) else list(ids)
+        self._passed: dict[tuple[str, str | None], bool] = {}
         self.has_filters = bool(self._held_by_kinds or self._actor or self._arguments) or self._ids is not None
         self.is_everything = key is None and not self.has_filters
 
     def oldest_first(self, progress: Progress | None = None, most_examined: int | None = None) -> Iterator[Match]:
         if self._ids is None:
             return self._search(progress, most_examined)
-        return iter(sorted(self._matches(self._known_ids(self._ids)), key=_ticket))
+        return iter(sorted(self._matches(self._with_ids(self._ids)), key=_ticket))
 
     def line_first(self, most_examined: int | None) -> Iterator[Match]:
         """The front of the key's own line needs no search, so it comes at once however many others wait."""
         keys = self.keys if self.keys and self._ids is None else ()
-        front = dict.fromkeys(id for key in keys for id in self._operator.list_line(key, _FRONT))
-        yield from sorted(self._matches(list(front)), key=_ticket)
-        yield from (match for match in self.oldest_first(None, most_examined) if match.waiter.id not in front)
+        front = dict.fromkeys(name for key in keys for name in self._operator.list_line(key, _FRONT))
+        yield from sorted(self._matches(self._operator.waiters(list(front))), key=_ticket)
+        yield from (match for match in self.oldest_first(None, most_examined) if match.waiter.name not in front)
 
     def _search(self, progress: Progress | None, most_examined: int | None) -> Iterator[Match]:
-        totals, examined = self._operator.totals(), 0
-        addresses = [address for address in totals.addresses if self._is_wanted_address(address)]
-        total = sum(totals.waiting_by_actor.get(actor, 0) for actor in set(map(actor_of, addresses)))
+        operator, examined = self._operator, 0
+        counts = pairs(operator.read([("HGETALL", operator.lines + "actors")])[0])
+        actors = {actor: int(count) for actor, count in counts if self._is_wanted(actor, actor[BROKER_LENGTH:])}
+        total = sum(actors.values())
 
-        def matches_at(address: str) -> Iterator[Match]:
+        def matches_of(actor: str) -> Iterator[Match]:
             nonlocal examined
-            pages = self._operator.list_waiters(address, self.keys)
-            while (most_examined is None or examined < most_examined) and (page := next(pages, None)):
-                examined += page.examined
+            pages = operator.oldest_first(actor)
+            while (most_examined is None or examined < most_examined) and (names := next(pages, None)):
+                examined += len(names)
                 if progress:
                     progress(examined, max(total, examined))
-                yield from self._matches(page.rows)
+                yield from self._matches(operator.waiters(names))
 
-        return heapq.merge(*map(matches_at, addresses), key=_ticket)
+        return heapq.merge(*map(matches_of, actors), key=_ticket)
 
-    def _known_ids(self, typed: list[str]) -> list[str]:
-        """Those that wait and need the key. It is an error if the store knows none of them."""
-        places = [place for id in typed if (place := locate(self._operator, id))]
-        if typed and not places:
+    def _with_ids(self, typed: list[str]) -> list[Waiter]:
+        """It is an error if the store knows none of them."""
+        waiters = {waiter.name: waiter for id in typed for waiter in locate(self._operator, id)}
+        if typed and not waiters:
             raise unknown_id(typed[0])
-        return list(dict.fromkeys(place.waiter.id for place in places if self._has_key(place.needs)))
+        return list(waiters.values())
 
-    def _matches(self, ids: Sequence[str]) -> Iterator[Match]:
-        """Applies the filters to waiters that are known to need the key."""
+    def _matches(self, waiters: list[Waiter]) -> Iterator[Match]:
+        operator = self._operator
+        waiters = [each for each in waiters if each.state != "taken" and self._passes(each)]
         if self._arguments:
-            read = zip(ids, read_messages(self._operator, ids), strict=True)
-            ids = [id for id, message in read if message and self._arguments.passes(message)]
-        waiters = [waiter for waiter in self._operator.describe_waiters(ids) if self._is_wanted(waiter)]
-        messages = read_messages(self._operator, [each.id for each in waiters]) if self._with_messages else repeat(None)
-        return map(Match, waiters, messages)
+            read = zip(waiters, read_messages(operator, waiters), strict=True)
+            waiters = [waiter for waiter, message in read if message and self._arguments.passes(message)]
+        operator.place(waiters)
+        if self._held_by_kinds:
+            waiters = [each for each in waiters if each.at and kind_of(each.at).name in self._held_by_kinds]
+        messages = read_messages(operator, waiters) if self._with_messages else repeat(None)
+        return map(Match, waiters, messages, repeat(operator.now() if waiters else 0))
 
-    def _has_key(self, needs: list[str]) -> bool:
-        return self.keys is None or any(is_in(need, key) for need in needs for key in self.keys)
+    def _passes(self, waiter: Waiter) -> bool:
+        """Whether it is of the broker and the actor, and needs the key. That is the same for many waiters."""
+        if (passes := self._passed.get((waiter.needs_name, waiter.at))) is None:
+            has_key = self.keys is None or any(is_in(need, key) for need in waiter.keys for key in self.keys)
+            passes = has_key and self._is_wanted(waiter.needs.address, waiter.needs.actor)
+            self._passed[waiter.needs_name, waiter.at] = passes
+        return passes
 
-    def _is_wanted(self, waiter: Listed) -> bool:
-        if self._held_by_kinds and not (waiter.key and kind_of(waiter.key).name in self._held_by_kinds):
-            return False
-        return self._is_wanted_address(waiter.address)
-
-    def _is_wanted_address(self, address: str) -> bool:
-        return address.startswith(self._broker_prefix) and self._actor in (None, actor_of(address))
+    def _is_wanted(self, address: str, actor: str) -> bool:
+        return address.startswith(self._broker_prefix) and self._actor in (None, actor)
 
 
 def _known_actor(gate: Gate, typed: str) -> str:
     """An actor that a deploy has removed is known for as long as its messages wait."""
     name = printable(typed.strip().removeprefix("@"))
-    known = {*map(printable, gate.broker.actors), *gate.runtime.operator.totals().waiting_by_actor}
+    known = {*map(printable, gate.broker.actors), *operator_of(gate).totals().waiting_by_actor}
     if name not in known:
         raise ConfigurationError(f"No actor has the name {values.shown(typed)}.{values.suggestion(name, known)}")
     return name

@@ -1,14 +1,20 @@
 """One key's state, as operators see it."""
 
-from collections.abc import Sequence
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from .._config.rates import Rate
+from .._config.values import duration_text
 from .._guards.circuit.demand import CircuitClaim
-from .._lines.operator import Operator
-from .._lines.operator_replies import KeyState
+from .forecast import Forecast, Outlook, most_starts
 from .keys import kind_of, name_of, scope_of
+from .operator import NEVER, KeyState, Operator, Waiter, batches
+
+#: How many lanes of each line are read. With no more keys than the second, the costs of more waiters are too.
+_MOST_LANES, _FEW_KEYS = 10, 10
 
 CircuitState = Literal["closed", "open", "probing"]
 
@@ -56,6 +62,15 @@ class Opening:
 
 
 @dataclass(frozen=True, slots=True)
+class Holder:
+    """A run that holds a lock, or probes a circuit. A worker of 0.2.0 does not say which message it runs."""
+
+    id: str | None
+    actor: str | None
+    held_for: int
+
+
+@dataclass(frozen=True, slots=True)
 class KeyStatus:
     """One key's state. Times are in milliseconds, and ``None`` where unknown or not applicable."""
 
@@ -85,60 +100,126 @@ class KeyStatus:
     paused_by: str | None = None
     override: Override | None = None
     opening: Opening | None = None
+    #: If ``time_to_drain`` cannot be known: the least that it can be.
+    drains_not_before: int | None = None
+    #: Up to ten of its holders, the longest first.
+    running: tuple[Holder, ...] = ()
+    #: What holds the messages that need it, if they are not in its line.
+    note: str | None = None
 
 
-def describe(operator: Operator, keys: Sequence[str], *, idle_too: bool = False) -> list[KeyStatus]:
-    return [_status(state) for state in operator.describe(keys, idle_too=idle_too)]
+def describe(
+    operator: Operator, keys: Sequence[str], *, idle_too: bool = False, forecast: Forecast | None = None
+) -> list[KeyStatus]:
+    return list(_describe(operator, keys, idle_too, forecast or Forecast(operator, keys))) if keys else []
 
 
-def _status(state: KeyState) -> KeyStatus:
-    kind, scope, opening = kind_of(state.key), scope_of(state.key), state.opening
+def _describe(operator: Operator, keys: Sequence[str], idle_too: bool, forecast: Forecast) -> Iterator[KeyStatus]:
+    states = operator.describe(keys, idle_too=idle_too, most_lanes=_MOST_LANES, most_starts=most_starts(len(keys)))
+    # Only a few lanes of a line are read, so the oldest waiter of all could be missed.
+    oldest = [] if forecast.is_whole else operator.place(operator.waiters(operator.oldest_of_each_actor()))
+    for batch in batches(states, 500):
+        found = {each.name: each for each in operator.waiters([name for state in batch for name, *_ in state.fronts])}
+        for state in batch:
+            fronts = [found[name] for name, *_ in state.fronts if name in found]
+            held = fronts + [each for each in forecast.by_key.get(state.key, oldest) if each.at == state.key]
+            outlook = forecast.of_line(state, fronts, looks_further=len(keys) <= _FEW_KEYS) if held else None
+            yield _status(state, held, outlook, forecast)
+
+
+def times_until(outlook: Outlook | None, now: int) -> tuple[int | None, int | None]:
+    """How soon it comes if that is known, and otherwise how soon it can at best."""
+    if not outlook or outlook.at >= NEVER:
+        return None, None
+    time = max(0, round(outlook.at - now))
+    return (None, time) if outlook.doubt else (time, None)
+
+
+def _status(state: KeyState, held: list[Waiter], outlook: Outlook | None, forecast: Forecast) -> KeyStatus:
+    kind, scope, opening, now = kind_of(state.key), scope_of(state.key), state.opening, state.now
     quotas = sorted(state.quotas, key=lambda quota: quota.period)
+    leases = sorted(state.leases, key=lambda lease: lease.since)
+    time_to_drain, drains_not_before = times_until(outlook, now)
     return KeyStatus(
         guard=kind.guard,
         key=name_of(state.key),
         waiting=state.waiting,
-        oldest_wait=state.oldest,
-        time_to_drain=state.drains_in,
+        oldest_wait=max(0, now - min([each.since for each in held])) if held else None,
+        time_to_drain=time_to_drain,
         quotas=tuple([Quota(each.used, each.count, each.period, each.burst, each.resets_in) for each in quotas]),
         holders=state.holders if kind.has_holders else None,
         holder_limit=state.limit,
         circuit=_circuit(state) if kind.name == CircuitClaim.kind else None,
-        open_for=state.open_for,
-        paused=state.paused,
-        paused_for=state.paused_for,
-        reason=_reason(state),
+        open_for=None if state.open_until is None else max(0, state.open_until - now),
+        paused=state.paused_until > now,
+        paused_for=_time_left(state.paused_until, now),
+        reason=_reason(state, held, forecast),
         runs=state.runs,
         restart_limit=state.restart_limit,
         scope=name_of(scope) if scope and scope != state.key else None,
         paused_by=state.paused_by and name_of(state.paused_by),
         override=_override(state),
-        opening=Opening(opening.age, opening.actor, opening.error or None) if opening else None,
+        opening=Opening(max(0, now - opening.since), opening.actor, opening.error or None) if opening else None,
+        drains_not_before=drains_not_before,
+        running=tuple([Holder(each.message, each.actor, max(0, now - each.since)) for each in leases]),
+        note=_note(state, forecast),
     )
 
 
+def _time_left(ends: float, now: int) -> int | None:
+    return int(ends - now) if now < ends < NEVER else None
+
+
 def _circuit(state: KeyState) -> CircuitState:
-    if state.open_for is None:
+    if state.open_until is None:
         return "closed"
     return "probing" if state.holders else "open"
 
 
 def _override(state: KeyState) -> Override | None:
-    if not (override := state.override):
+    if not state.overrides:
         return None
+    override = state.overrides[0]
     # A deploy may have changed the code since the override began, so the key's last start knows best.
     replaced = "; ".join(str(Rate(*quota.original)) for quota in state.quotas if quota.original)
     original = replaced or (str(state.original_limit) if state.original_limit else override.original)
-    return Override(name_of(override.key), override.value, original, override.ends_in)
+    return Override(name_of(override.key), override.value, original, _time_left(override.ends, state.now))
 
 
-def _reason(state: KeyState) -> str | None:
-    if state.admits_none:
-        return "Its limit is 0 for the first message in line."
+def _reason(state: KeyState, held: list[Waiter], forecast: Forecast) -> str | None:
     if state.damaged:
         return "Its state in the store is damaged. Reset the key."
-    return no_worker_for(state.unserved) if state.unserved else None
+    if unserved := [each for each in held if not forecast.is_served(each)]:
+        return no_worker_for(unserved)
+    claims = held[0].needs.claims if held and not state.overrides else ()
+    if any(claim.key == state.key and claim.kind == "lock" and not claim.limit for claim in claims):
+        return "Its limit is 0 for the first message in line."
+    return None
 
 
-def no_worker_for(routes: list[str]) -> str:
-    return f"No worker runs {', or '.join(sorted(routes))}."
+def _note(state: KeyState, forecast: Forecast) -> str | None:
+    needing = forecast.by_key.get(state.key, ())
+    if asleep := [each.name for each in needing if each.at == state.key and each.state == "asleep"]:
+        due_in = time_text(max(0, min(map(forecast.wakes_at.__getitem__, asleep)) - state.now))
+        how = "for their sends to pause" if state.key.startswith("unique:") else "for a fixed time, as in a backoff"
+        return f"{len(asleep):,} of its messages wait {how}. The first is due in {due_in}."
+    if state.waiting and not state.fronts and not forecast.is_whole:
+        return "Its messages wait for a fixed time, as in a backoff."
+    if not state.waiting and (elsewhere := Counter(each.at for each in needing if each.at)):
+        ((key, _),) = elsewhere.most_common(1)
+        others = " and other keys" if len(elsewhere) > 1 else ""
+        return f"{elsewhere.total():,} of the messages that need it wait for {name_of(key)}{others}."
+    return None
+
+
+def no_worker_for(waiters: list[Waiter]) -> str:
+    routes = {f"actor {each.needs.actor!r} on {each.needs.route}" for each in waiters}
+    return f"No worker {'has' if all(each.aside for each in waiters) else 'runs'} {', or '.join(sorted(routes))}."
+
+
+def time_text(milliseconds: float | None) -> str:
+    """A duration to the nearest second, such as ``12m 50s``."""
+    if milliseconds is None:
+        return "-"
+    text = duration_text(milliseconds if milliseconds < 1000 else round(milliseconds, -3))
+    return re.sub(r"(?<=[a-z])(?=\d)", " ", text)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from itertools import islice
 
 from .._config.keys import printable
-from .._lines.operator import Operator
 from .keys import accent_forms, folded, is_below
+from .operator import Condition, Operator
 from .status import KeyStatus, describe
 
 #: With a limit, how many more keys with nothing waiting are read, so that the fullest of them can be shown.
@@ -17,6 +17,7 @@ _SPARE_QUIET_KEYS = 300
 _LONGEST_LINES = 200
 #: How many open circuits, pauses and overrides are compared to find the worst. Past that, so are the longest lines.
 _COMPARED = 50
+_CONDITIONS: tuple[Condition, ...] = ("overridden", "paused", "open")
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,9 +57,12 @@ class Search:
 
 def summarize(operator: Operator, most: int) -> Summary:
     compared = max(most, _COMPARED)
-    totals, unusual = operator.totals(), operator.count_unusual_keys(compared)
-    keys = [*unusual.overridden.keys, *unusual.paused.keys, *unusual.open.keys]
-    if max(unusual.overridden.count, unusual.paused.count, unusual.open.count) > compared:
+    totals = operator.totals()
+    counts, keys = {}, []
+    for condition in _CONDITIONS:
+        counts[condition], its_keys = operator.count_unusual_keys(condition, totals.now, compared)
+        keys += its_keys
+    if max(counts.values()) > compared:
         keys += [key for key, _ in islice(operator.list_blocked_keys(most=compared), compared)]
     rows = sorted(describe(operator, list(dict.fromkeys(keys))), key=_most_blocked_first)
     # A whole limiter has no line of its own, but its pause or override reaches the furthest.
@@ -71,9 +75,9 @@ def summarize(operator: Operator, most: int) -> Summary:
     return Summary(
         waiting=sum(totals.waiting_by_actor.values()),
         oldest_wait=max(totals.oldest_by_actor.values(), default=None),
-        open_circuits=unusual.open.count,
-        pauses=unusual.paused.count,
-        overrides=unusual.overridden.count,
+        open_circuits=counts["open"],
+        pauses=counts["paused"],
+        overrides=counts["overridden"],
         unusual=tuple(row for row in rows if row in worst),
     )
 
@@ -102,7 +106,7 @@ def _blocked_keys(operator: Operator, search: Search, limit: int | None) -> dict
 
 def _active_keys(operator: Operator, search: Search, *, thorough: bool) -> Iterator[str]:
     """The unusual ones come first, so that a limit does not cut them off. A key may come twice."""
-    for condition in ("overridden", "paused", "open"):
+    for condition in _CONDITIONS:
         yield from operator.list_unusual_keys(condition, *search.start_and_part)
     yield from operator.list_active_keys(*search.start_and_part, thorough=thorough)
 

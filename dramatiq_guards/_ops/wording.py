@@ -1,12 +1,10 @@
 """Numbers, times and states in the words that the command and the page share."""
 
-import re
-
 from .._config.rates import Rate
-from .._config.values import duration_text
 from .keys import kind_for
 from .messages import MessageStatus
 from .status import KeyStatus, Override, Quota
+from .status import time_text as time_text
 
 
 def counted(number: int, noun: str) -> str:
@@ -16,14 +14,6 @@ def counted(number: int, noun: str) -> str:
 def key_text(key: str) -> str:
     """Without quotes, nobody would see a space at the end."""
     return key if key == key.strip() else f'"{key}"'
-
-
-def time_text(milliseconds: float | None) -> str:
-    """A duration to the nearest second, such as ``12m 50s``."""
-    if milliseconds is None:
-        return "-"
-    text = duration_text(milliseconds if milliseconds < 1000 else round(milliseconds, -3))
-    return re.sub(r"(?<=[a-z])(?=\d)", " ", text)
 
 
 def quota_text(quota: Quota) -> str:

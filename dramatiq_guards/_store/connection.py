@@ -70,6 +70,12 @@ class Connections:
             self.primary.broker_pool, self.moves_with_broker = broker_client.connection_pool, True
 
     def evaluate(self, script: Script, process: bytes, request: bytes, bodies: Sequence[bytes]) -> Any:
+        return self._exchange(self._evaluate, script, process, request, bodies)
+
+    def read(self, commands: Sequence[Sequence[object]]) -> Any:
+        return self._exchange(self._read, commands)
+
+    def _exchange(self, exchange: Callable[..., Any], *arguments: object) -> Any:
         if self._pid != os.getpid():
             self._idle, self._pid = [], os.getpid()
         try:
@@ -79,14 +85,14 @@ class Connections:
         sender.number += 1
         try:
             try:
-                reply = self._evaluate(sender, script, process, request, bodies)
+                reply = exchange(sender, *arguments)
             except _WORTH_REPEATING:
                 # An idle connection may have been closed, a reply lost, or the primary replaced. A repeat is safe.
                 if not sender.connection:
                     raise
                 sender.disconnect()
                 self._doubt()
-                reply = self._evaluate(sender, script, process, request, bodies)
+                reply = exchange(sender, *arguments)
         except BaseException as error:
             sender.disconnect()
             if isinstance(error, REDIS_ERRORS):
@@ -104,6 +110,12 @@ class Connections:
             replicas = self._replicas.get(server) or self._replicas.setdefault(server, Replicas(self.primary))
             replicas.confirm(sender.connection, waits=self._has_sentinel or any(bodies))
         return reply
+
+    def _read(self, sender: Sender, commands: Sequence[Sequence[object]]) -> list[Any]:
+        if not sender.connection:
+            self._connect(sender)
+        sender.connection.send_packed_command(sender.connection.pack_commands(commands))
+        return [sender.connection.read_response(disable_decoding=True) for _ in commands]
 
     def _connect(self, sender: Sender) -> None:
         sender.connection = connection = self.primary.connect()

@@ -4,6 +4,7 @@ import itertools
 import os
 import re
 import secrets
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import msgspec
@@ -59,6 +60,13 @@ class Runner:
         """For a command that returns encoded messages beside its reply."""
         answer, *returned = self._evaluate(command, request, bodies)
         return _decoded(answer, kind), returned
+
+    def read(self, commands: Sequence[Sequence[object]]) -> list[Any]:
+        """Plain commands in one round trip, with their replies undecoded. Others may write between them."""
+        try:
+            return self.connections.read(commands) if commands else []
+        except REDIS_ERRORS as cause:
+            raise self._explained(cause, Script(b"", b"", ())) from cause
 
     def _evaluate(self, command: str, request: object, bodies: tuple[bytes, ...]) -> Any:
         phase, source = self.health.phase, script(command)

@@ -17,7 +17,6 @@ from .._dramatiq.worker import replace_work_queue, will_consume
 from .._guards.kinds import split_key
 from .._guards.rate.charges import Corrections
 from .._lines.claims import Route
-from .._lines.operator import Operator
 from .._lines.placement import Placement
 from .._lines.replies import Beat, Notice
 from .._store.background import Background
@@ -39,7 +38,6 @@ class Runtime:
         self.broker = broker
         self.placement = placement = Placement(broker, settings)
         self.store = store = placement.store
-        self.operator = Operator(store.runner)
         self.waits_in_broker = placement.waiting == "broker"
         self.on_store_error: str = settings["on_store_error"]
         self.reporter = Reporter(settings.listeners)
@@ -73,7 +71,7 @@ class Runtime:
         confirm_deliveries(self.broker)
         self._unwrap_consumers = wrap_consumers(self.broker, self._copies, hooks, has_copies=self.waits_in_broker)
         if self._metrics is None and has_prometheus(self.broker):
-            self._metrics = Metrics(self.operator)
+            self._metrics = Metrics(self.store.runner)
             self.reporter.listeners.append(self._metrics.count)
         placement = self.placement
         logger.info("Guards keep their state in %s. Messages wait in the %s.", placement.address, placement.waiting)

@@ -5,14 +5,15 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from math import inf
 
+from dramatiq_guards._lines.routes import Route
+
 from dramatiq_guards._guards.circuit.demand import CircuitClaim
 from dramatiq_guards._guards.lock.demand import LockClaim
 from dramatiq_guards._guards.rate.charges import Change, correct
 from dramatiq_guards._guards.rate.claim import RateClaim, Rule
-from dramatiq_guards._lines.operator import Operator
 from dramatiq_guards._lines.requests import Arrival, Done, Ending, Execution, Needs, Revision, Wish
-from dramatiq_guards._lines.routes import Route
 from dramatiq_guards._lines.store import Store
+from dramatiq_guards._ops.operator import Operator
 
 LEASE, BEAT = 3000, 1000
 #: The store passes over a pool once it has been silent, or busy, for this long.

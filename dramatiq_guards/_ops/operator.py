@@ -1,0 +1,389 @@
+"""What operators read from the store, and change in it. Times are the store's, in milliseconds.
+
+The files in _lines/ describe the records. Reads are plain commands, so a waiter may go between one and the next.
+"""
+
+import hashlib
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+from typing import Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from .._lines.replies import Taken
+from .._lines.requests import OverrideRecord, RuleChange
+from .._lines.totals import Totals, milliseconds, pairs, read_totals, time_of_ticket
+from .._store.clients import pattern_for
+from .._store.runner import Runner
+from .._worker.gate import Gate
+
+T = TypeVar("T")
+#: Lua writes an empty list as an object.
+Items = list[T] | dict[Any, Any]
+Condition = Literal["open", "paused", "overridden"]
+
+#: Later than any time, as in request.lua.
+NEVER = 9e13
+_NAME_LENGTH = 14
+#: How many keys one script is given, and how many entries one command reads, so that each stays short.
+_KEYS_AT_ONCE, _PAGE = 100, 1000
+_INDEXES = {"open": "v1:open", "paused": "v2:paused", "overridden": "v2:override_ends"}
+
+
+class Rule(Struct, gc=False):
+    id: str
+    count: int
+    period: int
+    margin: int
+    cost: float
+    burst: int | None = None
+    weighted: bool = False
+    resets: tuple[int, int, int] | None = None
+
+
+class Claim(Struct, gc=False):
+    kind: str
+    key: str
+    waits: bool
+    rules: Items[Rule] = []
+    limit: int = 0
+    failed: bool = False
+
+
+class Needs(Struct, gc=False):
+    address: str
+    route: str
+    actor: str
+    claims: Items[Claim]
+    priority: int
+    weight: float
+    lane: str
+    orders: Items[str]
+    fixed: Items[str]
+    yields: Items[str]
+    tenant: str | None = None
+    fair: bool = False
+    ordered: bool = False
+    failed: bool = False
+
+
+class Lease(Struct):
+    since: int
+    message: str | None = None
+    actor: str | None = None
+
+
+class Waiter(Struct, gc=False):
+    id: str
+    ticket: int
+    needs_name: str = msgspec.field(name="needs")
+    state: str | None = None
+    #: The key that holds it. For one that is in its lane, that is its group's.
+    at: str | None = None
+    free: bool = False
+    copied: bool = False
+    deadline: int | None = None
+    inherited_priority: int | None = msgspec.field(name="priority", default=None)
+    aside: bool = False
+    yielded: bool = False
+    moves: int = 0
+    lease: Lease | None = None
+    #: These two are not in its record.
+    name: str = ""
+    needs: Needs = msgspec.field(name="_", default=None)  # type: ignore[assignment]
+
+    @property
+    def since(self) -> int:
+        return time_of_ticket(self.ticket)
+
+    # These three are as `records.needs_of` has them.
+
+    @property
+    def priority(self) -> int:
+        return min(self.needs.priority, 2**31 if self.inherited_priority is None else self.inherited_priority)
+
+    @property
+    def address(self) -> str:
+        return f"{self.needs.address} {self.needs.actor}" if self.aside else self.needs.address
+
+    @property
+    def lane(self) -> str:
+        priority = "" if self.inherited_priority is None else self.inherited_priority
+        return f"{self.needs.lane}{priority}{'a' * self.aside}{'y' * self.yielded}"
+
+    @property
+    def keys(self) -> list[str]:
+        """Every key that it needs, whichever holds it now."""
+        keys = [claim.key for claim in self.needs.claims]
+        return keys if self.at is None or self.at in keys else [*keys, self.at]
+
+
+class QuotaState(Struct, gc=False):
+    id: str
+    used: float
+    count: int
+    period: int
+    #: When it was last charged. For a rolling window, also by how much, and the times and amounts of its oldest starts.
+    time: float
+    latest: float
+    starts: Items[tuple[float, float]] = []
+    burst: int | None = None
+    resets_in: int | None = None
+    #: The count and the period that an override has replaced.
+    original: tuple[int, int] | None = None
+
+
+class OverrideState(Struct):
+    #: The key or scope that it was set on.
+    key: str
+    value: str
+    original: str | None = None
+    ends: float = NEVER
+    limit: int | None = None
+    changes: Items[RuleChange] = []
+
+
+class OpeningState(Struct):
+    since: int
+    actor: str
+    error: str | None = None
+
+
+class KeyState(Struct, gc=False):
+    key: str
+    now: int
+    waiting: int
+    quotas: Items[QuotaState]
+    #: Some waiters that are first in their lanes: each one's name, its lane's size or 0 for the whole line, and how
+    #: many lanes it stands for.
+    fronts: Items[tuple[str, int, float]] = []
+    last_tenant: str | None = None
+    holders: int = 0
+    #: Those of the first ten holders.
+    leases: Items[Lease] = []
+    hold_time: int | None = None
+    limit: int | None = None
+    #: A lock's limit with no override.
+    original_limit: int | None = None
+    #: The key's own comes before its scope's.
+    overrides: list[OverrideState] = []
+    paused_until: float = 0
+    #: The key itself, or its scope.
+    paused_by: str | None = None
+    open_until: int | None = None
+    doubtful: bool = False
+    opening: OpeningState | None = None
+    #: For a circuit: the runs that it has counted, and how many may run at once while it restarts.
+    runs: int | None = None
+    restart_limit: int | None = None
+    damaged: bool = False
+
+
+class Released(Struct):
+    name: str
+    #: Nothing if the store has left the message to its safety copy.
+    taken: Taken | None = None
+
+
+_decode_waiter = msgspec.json.Decoder(Waiter, strict=False).decode
+_decode_needs = msgspec.json.Decoder(Needs, strict=False).decode
+_STATES: Any = list[KeyState] | dict
+_ANSWERS: Any = list | dict
+
+
+def name_for(id: str) -> str:
+    """The name of a message's first waiter."""
+    return hashlib.sha1(id.encode(), usedforsecurity=False).hexdigest()[:_NAME_LENGTH]
+
+
+def batches(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    rest = iter(items)
+    return iter(lambda: list(islice(rest, size)), [])
+
+
+def _pattern(start: str, part: str | None) -> str:
+    """For names that have this start, and later this ASCII text in any letter case."""
+    in_either_case = re.sub("[a-zA-Z]", lambda letter: f"[{letter[0]}{letter[0].swapcase()}]", pattern_for(part or ""))
+    return pattern_for(start) + (in_either_case if part else "")
+
+
+class Operator:
+    """It lasts for one question, so it may keep what it has read of needs."""
+
+    def __init__(self, runner: Runner, lines: str = "v3:") -> None:
+        self._runner, self._prefix, self.lines = runner, runner.prefix, runner.prefix + lines
+        self.read = runner.read
+        self._needs: dict[str, Needs] = {}
+
+    def totals(self) -> Totals:
+        return read_totals(self._runner)
+
+    def now(self) -> int:
+        return milliseconds(self.read([("TIME",)])[0])
+
+    def describe(
+        self, keys: Iterable[str], *, idle_too: bool = False, most_lanes: int = 0, most_starts: int = 0
+    ) -> Iterator[KeyState]:
+        request = {"idle_too": idle_too, "most_lanes": most_lanes, "most_starts": most_starts}
+        for batch in batches(keys, _KEYS_AT_ONCE):
+            yield from self._runner.run("describe", {"keys": batch, **request}, _STATES)
+
+    def _scan(self, *command: str, pattern: str) -> Iterator[Any]:
+        cursor = None
+        while cursor != b"0":
+            ((cursor, page),) = self.read([(*command, cursor or 0, "MATCH", pattern, "COUNT", _PAGE)])
+            cursor = cursor if isinstance(cursor, bytes) else b"%d" % cursor
+            yield page
+
+    def _entries(self, command: str, name: str, start: str, part: str | None) -> Iterator[tuple[str, float]]:
+        return chain.from_iterable(map(pairs, self._scan(command, self._prefix + name, pattern=_pattern(start, part))))
+
+    def list_active_keys(self, start: str = "", part: str | None = None, *, thorough: bool = False) -> Iterator[str]:
+        """Those that have a state, or lately had one. Only a ``thorough`` search finds those of format 1."""
+        if not thorough:
+            return (key for key, _ in self._entries("ZSCAN", "v2:idle", start, part))
+        prefix = self._prefix + "v1:state:"
+        pages = self._scan("SCAN", pattern=_pattern(prefix + start, part))
+        return (name.decode().removeprefix(prefix) for page in pages for name in page)
+
+    def list_blocked_keys(
+        self, start: str = "", part: str | None = None, *, most: int | None = None
+    ) -> Iterator[tuple[str, int]]:
+        """With how many wait for each. With ``most``, so many of the longest lines will do."""
+        counts = dict(
+            pairs(self.read([("ZREVRANGE", self.lines + "counts", 0, most - 1, "WITHSCORES")])[0])
+            if most
+            else self._entries("ZSCAN", "v3:counts", start, part)
+        )
+        # Waiters of formats 1 and 2, until they have been migrated.
+        for key, count in dict(self._entries("HSCAN", "v1:counts", start, part)).items():
+            counts[key] = counts.get(key, 0) + count
+        return ((key, int(count)) for key, count in counts.items())
+
+    def list_unusual_keys(self, condition: Condition, start: str = "", part: str | None = None) -> Iterator[str]:
+        """The keys and scopes that have an open circuit, a pause or an override."""
+        now = self.now()
+        return (key for key, ends in self._entries("ZSCAN", _INDEXES[condition], start, part) if ends > now)
+
+    def count_unusual_keys(self, condition: Condition, now: int, most: int) -> tuple[int, list[str]]:
+        """How many there are, and those that will last longest."""
+        name = self._prefix + _INDEXES[condition]
+        count, keys = self.read(
+            [("ZCOUNT", name, now + 1, "+inf"), ("ZREVRANGEBYSCORE", name, "+inf", now + 1, "LIMIT", 0, most)]
+        )
+        return count, [key.decode() for key in keys]
+
+    def records(self, hash: str, names: Iterable[str], at_once: int = _PAGE) -> Iterator[bytes | None]:
+        for batch in batches(names, at_once):
+            yield from self.read([("HMGET", self.lines + hash, *batch)])[0]
+
+    def names_in(self, hash: str) -> list[str]:
+        return [name.decode() for name in self.read([("HKEYS", self.lines + hash)])[0]]
+
+    def bodies(self, names: Sequence[str]) -> Iterator[bytes | None]:
+        """Messages may be large, so each command reads few."""
+        for batch in batches(names, 100):
+            yield from chain(*self.read([("HMGET", self.lines + "bodies", *some) for some in batches(batch, 10)]))
+
+    def waiters(self, names: Sequence[str]) -> list[Waiter]:
+        """Those that are still there, with their needs. ``place`` finds the key of one that is in its lane."""
+        waiters = []
+        for name, record in zip(names, self.records("waiters", names), strict=True):
+            if record:
+                waiters.append(waiter := _decode_waiter(record))
+                waiter.name = name
+        if len(self._needs) > 20 * _PAGE:
+            self._needs.clear()
+        new = list({waiter.needs_name for waiter in waiters if waiter.needs_name not in self._needs})
+        records = zip(new, self.records("needs", new), strict=True)
+        self._needs |= {name: _decode_needs(record) for name, record in records if record}
+        for waiter in waiters:
+            waiter.needs = self._needs.get(waiter.needs_name)  # type: ignore[assignment]
+        return [waiter for waiter in waiters if waiter.needs]
+
+    def place(self, waiters: list[Waiter]) -> list[Waiter]:
+        """Gives each that is in its lane the key that its group stands at."""
+        in_lanes = [waiter for waiter in waiters if not waiter.state]
+        groups = self._field_of("lanes", {waiter.lane for waiter in in_lanes}, "group")
+        keys = self._field_of("groups", set(groups.values()), "at")
+        for waiter in in_lanes:
+            waiter.at = keys.get(groups.get(waiter.lane, ""))
+        return waiters
+
+    def _field_of(self, hash: str, names: set[str], field: str) -> dict[str, str]:
+        records = zip(names, self.records(hash, names), strict=True)
+        return {name: msgspec.json.decode(record).get(field, "") for name, record in records if record}
+
+    def find(self, id: str) -> list[Waiter]:
+        """The waiters of one message. It has more than one if it has been delivered twice."""
+        name = name_for(id)
+        (twins,) = self.read([("ZRANGEBYLEX", self.lines + "twins", f"[{name}", b"(%b\xff" % name.encode())])
+        return self.place([each for each in self.waiters([name, *map(bytes.decode, twins)]) if each.id == id])
+
+    def oldest_first(self, actor: str) -> Iterator[list[str]]:
+        """Pages of the names of an actor's waiters. ``actor`` is as ``names_in("actors")`` has it."""
+        ticket, seen, size = -NEVER, set[str](), 50
+        while True:
+            # Tickets are nearly always different, but a page may end between two that are the same.
+            command = ("ZRANGEBYSCORE", f"{self.lines}ages:{actor}", ticket, "+inf", "WITHSCORES")
+            page = pairs(self.read([(*command, "LIMIT", 0, size + len(seen))])[0])
+            if names := [name for name, _ in page if name not in seen]:
+                yield names
+            if len(names) < size:
+                return
+            ticket, size = page[-1][1], min(size * 4, _PAGE)
+            seen = {name for name, its_ticket in page if its_ticket == ticket}
+
+    def oldest_of_each_actor(self) -> list[str]:
+        firsts = self.read([("ZRANGE", f"{self.lines}ages:{actor}", 0, 0) for actor in self.names_in("actors")])
+        return [name.decode() for name in chain(*firsts)]
+
+    def list_line(self, key: str, most: int) -> list[str]:
+        """The names of some waiters from the front of a key's line, without a search through all the others."""
+        fronts = self.waiters([name for state in self.describe([key], most_lanes=most) for name, *_ in state.fronts])
+        lanes = [f"{self.lines}lane:{each.lane}" for each in fronts if not each.state]
+        order, *members = self.read(
+            [("ZRANGE", f"{self.lines}order:{key}", 0, most - 1)]
+            + [("ZRANGE", lane, 0, (most - 1) // len(lanes)) for lane in lanes]
+        )
+        names = [*(each.name for each in fronts), *map(bytes.decode, chain(*members)), *map(name_in_order, order)]
+        return list(dict.fromkeys(names))[:most]
+
+    def pause(self, keys: Sequence[str], scopes: Sequence[str], duration: int | None) -> None:
+        self._runner.run("pause", {"keys": keys, "scopes": scopes} | _lasting(duration), object)
+
+    def resume(self, keys: Sequence[str]) -> None:
+        self.steer("resume", keys)
+
+    def reset(self, keys: Sequence[str]) -> None:
+        self.steer("reset", keys)
+
+    def wake(self, keys: Sequence[str]) -> None:
+        self.steer("wake", keys)
+
+    def override(self, key: str, record: OverrideRecord, duration: int | None) -> None:
+        self.steer("override", [key], record=record, **_lasting(duration))
+
+    def end_override(self, key: str) -> bool:
+        return bool(self.steer("end_override", [key]))
+
+    def steer(self, action: str, names: Sequence[str], **more: object) -> list[Any]:
+        """See steer.lua."""
+        requests = ({"action": action, "names": batch, **more} for batch in batches(names, _KEYS_AT_ONCE))
+        return [answer for request in requests for answer in self._runner.run("steer", request, _ANSWERS)]
+
+
+def operator_of(gate: Gate) -> Operator:
+    return Operator(gate.runtime.store.runner)
+
+
+def name_in_order(member: bytes) -> str:
+    """After its tab, a member of an order has a band, a ticket and a waiter's name."""
+    return member.decode().partition("\t")[2][26:]
+
+
+def _lasting(duration: int | None) -> dict[str, Any]:
+    """Lua would read a null as a value."""
+    return {} if duration is None else {"duration": duration}

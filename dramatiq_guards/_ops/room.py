@@ -1,0 +1,183 @@
+"""When a key will have room, as starts use it up. It goes on from where describe.lua found the key."""
+
+import math
+import re
+from bisect import insort
+from collections import deque
+
+from msgspec.structs import replace
+
+from .operator import NEVER, Claim, KeyState, QuotaState, Rule
+
+_EPSILON = 1e-9
+#: In how many equal parts the starts of a window that were not read are taken to have come.
+_PARTS = 20
+
+
+class _Window:
+    def __init__(self, quota: QuotaState | None) -> None:
+        self._starts = deque[tuple[float, float]](quota.starts if quota else ())
+        self._used = quota.used if quota else 0
+        if quota and self._starts and (unread := quota.used - quota.latest - sum(n for _, n in self._starts)) > 0.5:
+            last = self._starts[-1][0]
+            self._starts += [(last + (quota.time - last) * n / _PARTS, unread / _PARTS) for n in range(1, _PARTS + 1)]
+        if quota:
+            self._starts.append((quota.time, quota.latest))
+
+    def room_at(self, rule: Rule, wanted: float, at: float) -> float:
+        span, windows = rule.period + rule.margin, max(0, math.ceil(wanted / rule.count - _EPSILON) - 1)
+        excess = self._used + wanted - (windows + 1) * rule.count
+        for time, amount in self._starts:
+            if excess <= _EPSILON:
+                break
+            at, excess = max(at, time + span), excess - amount
+        return at + windows * span
+
+    def take(self, rule: Rule, amount: float, at: float) -> None:
+        while self._starts and self._starts[0][0] + rule.period + rule.margin <= at:
+            self._used -= self._starts.popleft()[1]
+        self._starts.append((at, min(amount, rule.count)))
+        self._used += min(amount, rule.count)
+
+
+class _Bucket:
+    def __init__(self, quota: QuotaState | None, now: int) -> None:
+        self._level: float = quota.used if quota else 0
+        self._time: float = max(quota.time, now) if quota else now
+
+    def _level_at(self, rule: Rule, at: float) -> float:
+        return max(0, self._level - max(0, at - self._time) * rule.count / rule.period)
+
+    def room_at(self, rule: Rule, wanted: float, at: float) -> float:
+        excess = self._level_at(rule, at) + wanted - (rule.burst or 0)
+        return math.ceil(max(at, self._time) + excess * rule.period / rule.count) if excess > 1e-6 else at
+
+    def take(self, rule: Rule, amount: float, at: float) -> None:
+        self._level, self._time = min(self._level_at(rule, at) + amount, rule.burst or 0), max(at, self._time)
+
+
+class _Calendar:
+    def __init__(self, quota: QuotaState | None, now: int, resets: tuple[int, int, int]) -> None:
+        self._used = quota.used if quota else 0
+        self._reset: float = now + quota.resets_in if quota and quota.resets_in else resets[1]
+
+    def _at(self, rule: Rule, at: float) -> tuple[float, float]:
+        """What is used by then, and when the next reset comes."""
+        if at < self._reset:
+            return self._used, self._reset
+        return 0, self._reset + ((at - self._reset) // rule.period + 1) * rule.period
+
+    def room_at(self, rule: Rule, wanted: float, at: float) -> float:
+        used, reset = self._at(rule, at)
+        resets = math.ceil((used + wanted) / rule.count - _EPSILON) - 1
+        return reset + (resets - 1) * rule.period if resets > 0 else at
+
+    def take(self, rule: Rule, amount: float, at: float) -> None:
+        used, self._reset = self._at(rule, at)
+        self._used = min(used + amount, rule.count)
+
+
+class Room:
+    """What cannot be known turns out as well as it can if ``is_hopeful``, and otherwise holds the key for ever."""
+
+    def __init__(self, state: KeyState, is_hopeful: bool) -> None:
+        self._state, self._unknown = state, 0 if is_hopeful else NEVER
+        #: What was not known, once that has mattered.
+        self.doubt: str | None = None
+        self._meters: dict[str, _Window | _Bucket | _Calendar] = {}
+        #: When each holder ends, and whether any of that is a guess.
+        self._ends: list[float] = []
+        self._is_guess = state.hold_time is None
+        self._is_probed = state.holders > 0
+        if state.holders:
+            sinces = [lease.since for lease in state.leases]
+            self._ends = sorted(map(self._end_of, (sinces + [state.now] * state.holders)[: state.holders]))
+
+    def _end_of(self, since: float) -> float:
+        """A holder that has taken far longer than those before it may go on for any time."""
+        now, hold_time = self._state.now, self._state.hold_time
+        if hold_time is not None and now - since < 2 * hold_time + 1000:
+            return max(since + hold_time, now)
+        self._is_guess = True
+        return max(since, now) + self._unknown
+
+    def start_of(self, claim: Claim, at: float, place: int = 1) -> float:
+        """When the last of so many with this claim can start, if none does before ``at``."""
+        at = max(at, self._state.paused_until)
+        for ends in sorted(each.ends for each in self._state.overrides if at < each.ends < NEVER):
+            if self._start_of(claim, at, place) < ends:
+                break
+            # Some may start before the override ends, and the rest go on under the next limits.
+            started, late = 0, place
+            while late - started > 1:
+                middle = (started + late) // 2
+                started, late = (middle, late) if self._start_of(claim, at, middle) < ends else (started, middle)
+            if started and claim.rules:
+                self.take(claim, self._start_of(claim, at, started), started)
+            at, place = ends, place - started
+        return self._start_of(claim, at, place)
+
+    def _start_of(self, claim: Claim, at: float, place: int) -> float:
+        if claim.kind == "lock":
+            return self._lock_free_at(claim, at, place)
+        if claim.kind == "circuit":
+            return self._circuit_closes_at(claim, at, place)
+        start = at
+        for rule in claim.rules:
+            rule = self._in_force(rule, at) if self._state.overrides else rule
+            fits = rule.cost <= (rule.burst or rule.count)
+            start = max(start, self._meter(rule).room_at(rule, rule.cost * place, at) if fits else NEVER)
+        if start > at and not claim.waits:
+            self.doubt = "the quota {} may turn it away"
+            return start + self._unknown
+        return start
+
+    def _lock_free_at(self, claim: Claim, at: float, place: int) -> float:
+        limits = (each.limit for each in self._state.overrides if each.ends > at)
+        if not (limit := next(limits, None) or claim.limit):
+            return max(at, NEVER)
+        rounds, index = divmod(place - 1, limit)
+        index += len(self._ends) - limit
+        if self._is_guess and (rounds or index >= 0):
+            self.doubt = "it is not known for how long {} will be held"
+        hold_time = self._unknown if self._state.hold_time is None else self._state.hold_time
+        return max(at, self._ends[index] if index >= 0 else at) + rounds * hold_time
+
+    def _circuit_closes_at(self, claim: Claim, at: float, place: int) -> float:
+        state = self._state
+        if state.open_until is not None and not state.holders and (claim.failed or not state.doubtful):
+            at = max(at, state.open_until)
+        if (state.open_until is not None or state.restart_limit) and (self._is_probed or place > 1):
+            self.doubt = "the circuit {} " + ("is restarting" if state.restart_limit else "may stay open")
+            return at + self._unknown
+        return at
+
+    def take(self, claim: Claim, at: float, count: int = 1) -> None:
+        self._is_probed = True
+        if claim.kind == "lock":
+            self._ends = [end for end in self._ends if end > at]
+            insort(self._ends, at + (self._unknown if self._state.hold_time is None else self._state.hold_time))
+        for rule in claim.rules:
+            self._meter(rule).take(self._in_force(rule, at), rule.cost * count, at)
+
+    def _meter(self, rule: Rule) -> _Window | _Bucket | _Calendar:
+        if rule.id not in self._meters:
+            quota, now = next((each for each in self._state.quotas if each.id == rule.id), None), self._state.now
+            self._meters[rule.id] = (
+                _Bucket(quota, now)
+                if rule.burst
+                else _Calendar(quota, now, rule.resets)
+                if rule.resets
+                else _Window(quota)
+            )
+        return self._meters[rule.id]
+
+    def _in_force(self, rule: Rule, at: float) -> Rule:
+        """As `overrides.rule` has it."""
+        for change in (change for each in self._state.overrides if each.ends > at for change in each.changes):
+            key, start = re.sub(r"^([^:]*:[^:]*)~none$", r"\1:", self._state.key), change.start or ""
+            is_its_key = key.startswith(start) if change.open_ended else key == start
+            applies = rule.id == change.id and is_its_key if change.id else rule.period == change.old_period
+            if applies and not (change.period and rule.resets):
+                return replace(rule, count=change.count, period=change.period or rule.period)
+        return rule

@@ -1,0 +1,125 @@
+-- What operators change. Each action is given some keys, or the names of some waiters.
+-- Input:  action, names, and what that action reads
+-- Reply:  for each name that the action had an answer for, that answer
+local lines = require('lines')
+local overrides = require('overrides')
+local records = require('records')
+local reply = require('reply')
+local request = require('request')
+local states = require('states')
+
+local input, prefix = request.input, request.line_prefix
+local actions = {}
+
+-- For a key whose limit has changed.
+function actions.wake(key)
+  lines.wake(key)
+end
+
+function actions.resume(key)
+  local state = states.shorten(key)
+  state.paused, state.halted = nil, nil
+  redis.call('ZREM', request.prefix .. 'paused', key)
+  redis.call('ZREM', overrides.PAUSED_SCOPES, key)
+  lines.wake(key)
+end
+
+-- Forgets the quota used, the holders and the open circuit. It also replaces a damaged state.
+function actions.reset(key)
+  local state = states.shorten(key)
+  local paused, halted = not state.damaged and state.paused or nil, state.halted
+  for id in pairs(state.counters or {}) do redis.call('DEL', states.log_of(key, id)) end
+  if state.opening then require('openings').forget(key, state) end
+  for field in pairs(state) do state[field] = nil end
+  state.paused, state.halted = paused, halted
+  redis.call('ZREM', request.shared_prefix .. 'open', key)
+  lines.wake(key)
+end
+
+-- Reads `record` (see overrides.lua) and `duration`. It takes the place of any override that the key had.
+function actions.override(key)
+  local record = input.record
+  record.ends = input.duration and request.now + input.duration
+  redis.call('HSET', overrides.RECORDS, key, cjson.encode(record))
+  redis.call('ZADD', overrides.ENDS, record.ends or request.NEVER, key)
+  require('notices').post('set', key, record)
+end
+
+function actions.end_override(key)
+  return require('notices').end_override(key) and key
+end
+
+local function waiting(name)
+  local waiter = records.waiters.get(name)
+  -- A full Redis lets a script write only if it begins by deleting.
+  redis.call('HDEL', records.BODIES, '')
+  return waiter and waiter.state ~= 'taken' and waiter
+end
+
+function actions.purge(name)
+  local waiter = waiting(name)
+  if not waiter then return nil end
+  require('waiters').remove(waiter)
+  if waiter.copied then require('copies').spend(waiter.origin, waiter.keeper) end
+  return waiter.id
+end
+
+-- Reads `token`. The operator takes the waiter as a thread would, sends it to the broker, and then acknowledges it.
+-- One that has a safety copy is only forgotten, because the broker has it already.
+function actions.release(name)
+  local waiter = waiting(name)
+  if not waiter then return nil end
+  if not waiter.copied then return {name = name, taken = require('grants').hand_out(waiter, input.token .. name)} end
+  require('waiters').remove(waiter)
+  require('copies').tell_keeper('ask', waiter.origin, waiter.keeper)
+  return {name = name}
+end
+
+local function sum_of(total)
+  local sum = 0
+  for _, count in ipairs(redis.call('HVALS', total)) do sum = sum + count end
+  return sum
+end
+
+-- Answers if the waiters' records and totals disagree, as they do once someone has deleted one.
+function actions.find_damage(name)
+  local bodies, listed = redis.call('HLEN', records.BODIES), 0
+  for _, actor in ipairs(redis.call('HKEYS', records.BY_ACTOR)) do
+    listed = listed + redis.call('ZCARD', prefix .. 'ages:' .. actor)
+  end
+  local is_sound = bodies == redis.call('HLEN', prefix .. 'waiters') and bodies == sum_of(records.BY_ADDRESS)
+    and bodies == listed + redis.call('HLEN', prefix .. 'taken') and listed == sum_of(records.BY_ACTOR)
+    and redis.call('HLEN', prefix .. 'needs') == redis.call('HLEN', records.BY_NEEDS)
+  return not is_sound and name
+end
+
+-- Empties all lines at once. The messages, and what is left of their records, go to hashes under `salvaged:`.
+-- Reads `pattern`, which matches the lines' keys.
+function actions.salvage()
+  local salvaged, cursor = prefix .. 'salvaged:', '0'
+  for _, name in ipairs({'bodies', 'waiters', 'needs'}) do
+    if redis.pcall('RENAMENX', prefix .. name, salvaged .. name) == 0 then
+      local fields = redis.call('HGETALL', prefix .. name)
+      for index = 1, #fields, 2 do redis.call('HSET', salvaged .. name, fields[index], fields[index + 1]) end
+    end
+  end
+  repeat
+    local page = redis.call('SCAN', cursor, 'MATCH', input.pattern, 'COUNT', '1000')
+    for _, name in ipairs(page[2]) do
+      if string.sub(name, 1, #salvaged) ~= salvaged then redis.call('UNLINK', name) end
+    end
+    cursor = tostring(page[1])
+  until cursor == '0'
+end
+
+function actions.forget_salvaged(name)
+  redis.call('HDEL', prefix .. 'salvaged:bodies', name)
+  if redis.call('EXISTS', prefix .. 'salvaged:bodies') == 1 then return end
+  redis.call('UNLINK', prefix .. 'salvaged:waiters', prefix .. 'salvaged:needs')
+end
+
+return reply.once(function()
+  local answers = {}
+  for _, name in ipairs(input.names) do answers[#answers + 1] = actions[input.action](name) or nil end
+  return answers, input.action == 'wake' or input.action == 'find_damage'
+end)
