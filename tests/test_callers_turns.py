@@ -8,7 +8,7 @@ from support.clocks import SteppedRedis
 
 from dramatiq_guards._guards.rate.claim import RateClaim, Rule
 from dramatiq_guards._limiter.acquisition import acquire, withdraw
-from dramatiq_guards._lines.store import Store
+from dramatiq_guards._lines.store import Start, Store
 
 pytestmark = pytest.mark.newest_only
 
@@ -58,5 +58,5 @@ def test_callers_start_on_time_within_the_quota_and_leave_nothing(redis_server, 
     for (at, _), number in zip(starts, order, strict=True):
         assert has_mixed_costs or at <= promised.get(number, at) + MARGIN
     clock.step(5 * PERIOD)
-    assert store.start("token", [RateClaim("rate:a", True, (rule(kind, COUNT, origin),))], 0, None, None)
+    assert store.start(Start("token", [RateClaim("rate:a", True, (rule(kind, COUNT, origin),))]))
     assert clock.client.keys("*:callers:*") == clock.client.keys("*:reserved:*") == []

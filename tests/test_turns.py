@@ -6,16 +6,9 @@ from collections import Counter
 
 import pytest
 from support.clocks import SteppedRedis
-from support.world import World, rate
-
-from dramatiq_guards._guards.lock.demand import LockClaim
+from support.world import World, lock, rate
 
 pytestmark = pytest.mark.newest_only
-
-
-def lock(name, limit=1):
-    return LockClaim(f"lock:{name}", True, limit)
-
 
 #: What tenants share, for a message of some cost.
 SHARED = {
@@ -27,8 +20,8 @@ everywhere = pytest.mark.parametrize("shared", SHARED.values(), ids=SHARED)
 
 
 class Lines(World):
-    def send(self, count, claims, tenant, pool=0, fair=True, **terms):
-        messages = [self.arrive(pool, claims, tenant, fair=fair, **terms) for _ in range(count)]
+    def send(self, count, claims, tenant, queue=0, fair=True, **options):
+        messages = [World.send(self, claims, tenant, queue, fair=fair, **options) for _ in range(count)]
         self.work()
         return messages[-1]
 
@@ -38,10 +31,9 @@ class Lines(World):
         for _ in range(100 * count):
             if len(self.started) >= before + count:
                 return self.started[before : before + count]
-            seen, runs = len(self.started), [run for pool in self.pools for run in pool.runs]
+            seen, runs = len(self.started), self.runs
             self.wait(10)
-            if runs:
-                self.finish([run for pool in self.pools for run in pool.runs].index(min(runs, key=self._age)), False)
+            self.end(sorted(runs, key=self._age)[:1])
             for _ in range(len(self.started) - seen):
                 each_time()
         raise AssertionError("the lines have stalled")
@@ -95,7 +87,7 @@ def test_an_urgent_message_and_a_new_tenants_first_take_the_next_free_place(line
     for rounds in range(3):
         urgent = lines.send(1, [shared()], "a", priority=-1)
         assert lines.run(1) == [urgent]
-        new = lines.send(1, [shared()], f"new {rounds}", pool=rounds)
+        new = lines.send(1, [shared()], f"new {rounds}", queue=rounds)
         assert lines.run(1) == [new]
         lines.send(10, [shared()], f"backlog {rounds}")
         lines.run(8)
@@ -104,8 +96,8 @@ def test_an_urgent_message_and_a_new_tenants_first_take_the_next_free_place(line
 @everywhere
 def test_many_lanes_or_two_addresses_earn_a_tenant_nothing(lines, shared):
     for number in range(40):
-        lines.send(1, [shared(), rate(f"user {number}", 9, 100)], "lanes")
-        lines.send(1, [shared()], "addresses", pool=number)
+        lines.send(1, [shared(), rate(f"user:{number}", 9, 100)], "lanes")
+        lines.send(1, [shared()], "addresses", queue=number)
         lines.send(1, [shared()], "plain")
     assert_shares(tenants(lines.run(45)), lanes=15, addresses=15, plain=15)
 
@@ -143,7 +135,7 @@ def test_urgent_messages_do_not_upset_the_shares_of_the_rest(lines, shared):
 def test_a_flood_of_urgent_messages_goes_first_and_takes_turns_too(lines, shared):
     lines.send(20, [shared()], "ordinary")
     lines.send(20, [shared()], "a", priority=-1)
-    lines.send(20, [shared()], "b", priority=-1, pool=1)
+    lines.send(20, [shared()], "b", priority=-1, queue=1)
     assert_shares(tenants(lines.run(20)), a=10, b=10)
     assert "ordinary" not in tenants(lines.run(20))
     lines.drain()
@@ -151,16 +143,17 @@ def test_a_flood_of_urgent_messages_goes_first_and_takes_turns_too(lines, shared
 
 def test_a_tenant_that_only_ever_waits_for_its_own_limit_takes_turns_at_the_shared_one(lines):
     for tenant in "ab":
-        lines.send(30, [rate(tenant, 1, 100), rate("shared", 1, 100)], tenant, fair=False)
+        lines.send(30, [rate(f"own:{tenant}", 1, 100), rate("shared", 1, 100)], tenant, fair=False)
     assert_shares(tenants(lines.run(20)), a=10, b=10)
 
 
 @everywhere
-def test_a_tenant_that_is_out_of_its_own_quota_holds_up_nobody_but_at_a_lock_for_one(lines, shared):
-    lines.send(10, [rate("own", 1, 60_000), shared()], "spent", fair=False)
-    lines.send(10, [shared()], "other", fair=False)
-    if shared() == lock("shared"):
-        lines.finish(0, False)
+@pytest.mark.parametrize("fair", [False, True])
+def test_a_tenant_that_is_out_of_its_own_quota_holds_up_nobody_but_at_a_lock_for_one(lines, shared, fair):
+    lines.send(10, [rate("own:spent", 1, 60_000), shared()], "spent", fair=fair)
+    lines.send(10, [shared()], "other", fair=fair)
+    if shared() == lock("shared") and not fair:
+        lines.finish()
         lines.wait(500)
         assert tenants(lines.started) == {"spent": 1}
     else:
@@ -183,7 +176,7 @@ def test_a_tenant_owes_nothing_for_messages_that_never_started(lines, shared):
 
 def test_with_no_fair_key_a_lock_keeps_its_order_whatever_the_tenants(lines):
     for tenant in "aaaabbbbcccc":
-        lines.send(1, [lock("shared"), rate(tenant, 99, 100)], tenant, fair=False, weight=ord(tenant))
+        lines.send(1, [lock("shared"), rate(f"own:{tenant}", 99, 100)], tenant, fair=False, weight=ord(tenant))
     lines.run(11)
     assert lines.started == lines.messages
 
@@ -201,10 +194,10 @@ def test_a_message_that_needs_two_busy_keys_does_not_starve(lines, left, right, 
     claims = BUSY[left]("left"), BUSY[right]("right")
 
     def keep_both_busy():
-        for pool, claim in enumerate(claims):
-            waiting = sum(each.needs.claims == [claim] for each in lines.waiting)
+        for queue, claim in enumerate(claims):
+            waiting = sum(each.needs.claims == (claim,) for each in lines.waiting)
             for _ in range(4 - waiting):
-                lines.send(1, [claim], claim.key, pool=pool, fair=fair)
+                lines.send(1, [claim], claim.key, queue=queue, fair=fair)
 
     # One line's clock runs well ahead of the other's.
     lines.send(25, claims[:1], "early", fair=fair, weight=0.01)
@@ -214,21 +207,48 @@ def test_a_message_that_needs_two_busy_keys_does_not_starve(lines, left, right, 
     assert both in lines.run(40, keep_both_busy)
 
 
-def test_a_starving_message_keeps_a_slow_quota_only_for_about_two_runs_of_its_lock(lines):
-    quota, busy = rate("daily", 1000, 86_400_000), lock("busy", 2)
+@pytest.mark.parametrize("count, others", [(1000, 5), (4, 3)])
+def test_a_starving_message_keeps_only_its_own_cost_of_a_slow_quota(lines, count, others):
+    quota, busy = rate("daily", count, 86_400_000), lock("busy", 2)
     lines.send(2, [busy], "holders")
     both = lines.send(1, [quota, busy], "both")
-    for _ in range(3):
-        # It goes to the quota's line for a moment, and loses the lock meanwhile.
-        lines.store.pause([quota.key], 60_000)
-        lines.finish(0, False)
-        lines.send(1, [busy], "holders")
-        lines.operator.resume([quota.key])
-        lines.wait(10)
-    other = lines.send(1, [quota], "other", priority=1)
-    assert other not in lines.started
-    lines.wait(500)
-    assert other in lines.started and both not in lines.started
+    # It goes to the quota's line for a moment, and loses the lock meanwhile.
+    lines.pause(quota.key, 60_000)
+    lines.finish()
+    lines.send(1, [busy], "holders")
+    lines.resume()
+    lines.send(5, [quota], "other", priority=1)
+    assert tenants(lines.started) == {"holders": 3, "other": others}
+    lines.finish()
+    assert lines.started[-1] is both
+
+
+@pytest.mark.parametrize("fair", [False, True])
+@pytest.mark.parametrize("own_period", [20, 150], ids=["roomy", "tight"])
+def test_tenants_share_a_quota_over_actors_that_each_have_their_own_too(lines, own_period, fair):
+    for tenant, weight in (("a", 1), ("b", 2)):
+        for actor in ("job", "other"):
+            claims = [rate("shared", 2, 100), rate(actor, 2, own_period)]
+            lines.send(50, claims, tenant, actor=actor, weight=weight, fair=fair)
+    assert_shares(tenants(lines.run(60)), a=20, b=40)
+
+
+@pytest.mark.parametrize("backlog", [0, 1], ids=["first", "second"])
+def test_a_tenant_that_uses_one_actor_gets_as_much_as_one_that_floods_both(lines, backlog):
+    def claims(actor):
+        return [rate("shared", 2, 100), rate(actor, 9, 100)]
+
+    for actor in ("job", "other"):
+        lines.send(60, claims(actor), "flood", actor=actor)
+    actor = ("job", "other")[backlog]
+    lines.send(40, claims(actor), "modest", actor=actor)
+    assert_shares(tenants(lines.run(40)), flood=20, modest=20)
+
+
+def test_tenants_take_turns_at_the_threads_when_nothing_else_is_short(lines):
+    lines.send(60, [], "flood", intake=True)
+    lines.send(20, [], "late", intake=True)
+    assert_shares(tenants(lines.run(20)), flood=10, late=10)
 
 
 @pytest.mark.parametrize("seed", [0, 5, 7])

@@ -1,421 +1,472 @@
-"""A model of workers around the real scripts. It keeps its own books, and holds the store to them."""
+"""Senders, workers and an operator around the real scripts, on a clock that a test steps. rules.py judges them."""
 
 import itertools
-from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from math import inf
 
-from dramatiq_guards._lines.routes import Route
+from msgspec.structs import replace
 
 from dramatiq_guards._guards.circuit.demand import CircuitClaim
 from dramatiq_guards._guards.lock.demand import LockClaim
 from dramatiq_guards._guards.rate.charges import Change, correct
 from dramatiq_guards._guards.rate.claim import RateClaim, Rule
-from dramatiq_guards._lines.requests import Arrival, Done, Ending, Execution, Needs, Revision, Wish
-from dramatiq_guards._lines.store import Store
-from dramatiq_guards._ops.operator import Operator
+from dramatiq_guards._lines.claims import Needs, Route, stored
+from dramatiq_guards._lines.requests import Arrival, Done, Ending, Execution, Revision, Step
+from dramatiq_guards._lines.store import Start, Store
 
-LEASE, BEAT = 3000, 1000
-#: The store passes over a pool once it has been silent, or busy, for this long.
-GONE_AFTER, BUSY_AFTER = 3000, 50
+from .rules import BEAT, LEASE, PROMPT, Rules
 
-
-def rate(key, count, period, cost=1, burst=None):
-    return RateClaim(f"rate:{key}", True, (Rule.of("a", count, period, burst, cost, True),))
+#: With each actor's priority.
+ACTORS = {"job": 0, "other": 0, "rare": 0, "urgent": -1}
+TIME_LIMIT = 10**6
 
 
-#: By name: what a message with this tenant and cost claims.
-CLAIMS = {
-    "shared": lambda tenant, cost: rate("shared", 3, 1000, cost),
-    "other": lambda tenant, cost: rate("other", 2, 1700),
-    "own": lambda tenant, cost: rate(f"own:{tenant}", 3, 3000, cost),
-    "bucket": lambda tenant, cost: rate("bucket", 2, 500, cost, burst=3),
-    "x": lambda tenant, cost: LockClaim("lock:x", True, 1),
-    "y": lambda tenant, cost: LockClaim("lock:y", True, 1),
-    "wide": lambda tenant, cost: LockClaim("lock:wide", True, 2),
-    "broad": lambda tenant, cost: LockClaim("lock:broad", True, 2),
-    "mixed": lambda tenant, cost: LockClaim("lock:mixed", True, 1 if cost > 1 else 3),
-    "opposite": lambda tenant, cost: LockClaim("lock:opposite", True, 3 if cost > 1 else 1),
-    "mine": lambda tenant, cost: LockClaim(f"lock:mine:{tenant}", True, 1),
-    "circuit": lambda tenant, cost: CircuitClaim(Restart.KEY, True, 2, Restart.DECAY),
-}
+def rate(name, count, period, cost=1, burst=None, waits=True):
+    return RateClaim(f"rate:{name}", waits, (Rule.of("a", count, period, burst, cost, True),))
 
 
-@dataclass(eq=False)
+def lock(name, limit=1, waits=True):
+    return LockClaim(f"lock:{name}", waits, limit)
+
+
+def circuit(name):
+    return CircuitClaim(f"circuit:{name}", True, 2, 1500)
+
+
 class Message:
-    number: int
-    pool: "Pool"
-    needs: Needs
-    fails: bool
-    ticket: int | None = None
-    ends: list = field(default_factory=list)
+    """``needs`` are as the store was last told them, and ``wanted`` as the running code has them."""
+
+    def __init__(self, number, needs, deadline, lasts, failures, sleep):
+        self.number, self.id, self.wanted, self.deadline = number, f"m{number}", needs, deadline
+        #: How long a run takes, unless the test ends it; how many runs fail; and how long it sleeps after each.
+        self.lasts, self.failures, self.sleep = lasts, failures, sleep
+        self.ticket, self.wakes_at, self.is_reviewed, self.ends = None, None, False, []
+        #: How often a thread has taken it from the store, and how often there was a reason to.
+        self.pickups, self.reasons = 0, 1
+        self.tell(needs)
+
+    def tell(self, needs, set_aside_at=-inf):
+        self.needs, self.set_aside_at, self.may_have_yielded = needs, set_aside_at, False
+        self.address = needs.route.address + (f" {needs.route.actor}" if set_aside_at > -inf else "")
+        self.claims = {claim.key: claim for claim in needs.claims}
+        self.has_failed = any(claim.kind == "circuit" and claim.failed for claim in needs.claims)
+        tenant = needs.tenant if needs.fair and not needs.ordered else None
+        locks = [claim for claim in needs.claims if claim.kind == "lock"]
+        self.orders = {(claim.key, tenant) for claim in locks if claim.limit == 1 or not claim.waits}
 
     @property
-    def id(self):
-        return f"m{self.number}"
+    def age(self):
+        return self.ticket or inf
+
+    @property
+    def rank(self):
+        return 0 if self.needs.ordered else self.needs.priority, self.age
+
+    def waits_only_for(self, key):
+        return len(self.claims) == 1 and key in self.claims and self.claims[key].waits and not self.needs.fair
 
     def __repr__(self):
-        return f"{self.id}({self.pool.name}, {[claim.key for claim in self.needs.claims]})"
+        return f"{self.id}({self.needs.route.queue}, {self.needs.tenant}, {list(self.claims)})"
 
 
 @dataclass(eq=False)
 class Run:
     message: Message
+    pool: "Pool"
     token: str
     grant: object
     is_taken: bool
-    charges: list
+    claims: dict
+    fails: bool
+    ends_at: float
     #: When its leases were last renewed.
     renewed: int
+    charges: list = field(default_factory=list)
 
 
 class Pool:
-    """The workers of one address. Like real ones, they ask for a waiter only when they have heard that one is due."""
+    """A worker process. Like a real one, it asks for waiters only when it has heard that some are due."""
 
-    def __init__(self, name, threads):
-        self.name, self.threads, self.route = name, threads, Route.of("broker", name, "job")
-        self.joined_at = -inf
-        self.is_alive, self.beaten_at, self.due_at, self.runs = True, -inf, inf, []
+    def __init__(self, threads, queues, lacks=()):
+        self.threads, self.queues, self.is_alive, self.beaten_at = threads, queues, True, -inf
+        self.runs, self.due_at = [], {}
+        self.deploy(lacks)
+
+    def deploy(self, lacks=()):
+        routes = [Route("broker", queue, *actor) for queue in self.queues for actor in ACTORS.items()]
+        #: With their priorities.
+        self.lacks, self.addresses = lacks, {route.address: route.priority for route in routes}
+        self.addresses |= {f"{each.address} {each.actor}": each.priority for each in routes if each.actor not in lacks}
+
+    def consumes(self, message):
+        return self.is_alive and message.needs.route.queue in self.queues and message.needs.route.actor not in self.lacks
+
+    def learn(self, address, due_at):
+        if self.is_alive and address in self.addresses:
+            self.due_at[address] = min(self.due_at.get(address, inf), due_at)
 
     @property
     def free_threads(self):
         return self.threads - len(self.runs) if self.is_alive else 0
 
-
-class Restart:
-    """A circuit that has just closed lets two messages run at once, and one more after each success."""
-
-    KEY, DECAY = "circuit:service", 1500
-
-    def __init__(self, clock):
-        self.clock, self.at_once, self.ends, self.runs = clock, 0, -inf, []
-
-    def has_room(self, slack=0):
-        now = self.clock.now - slack
-        return now >= self.ends or len(self._holding(now)) < self.at_once
-
-    def _holding(self, now):
-        return [run for run in self.runs if now < run.grant.now + self.DECAY]
-
-    def start(self, run):
-        assert self.has_room(), "a circuit restarted too fast"
-        if run.grant.probe or self.clock.now < self.ends:
-            self.runs.append(run)
-
-    def finish(self, run, finished, has_line):
-        now = self.clock.now
-        held, self.runs = run in self._holding(now), [each for each in self.runs if each is not run]
-        if finished and finished.closed:
-            self.at_once, self.ends = 2, now + self.DECAY
-        elif now < self.ends and (finished and finished.opened or held and not run.message.fails and not has_line):
-            self.ends, self.runs = -inf, []
-        elif now < self.ends and held and not run.message.fails:
-            self.at_once, self.ends = self.at_once + 1, now + self.DECAY
+    @property
+    def next_ask(self):
+        return min(self.due_at.values(), default=inf) if self.free_threads else inf
 
 
 class World:
-    def __init__(self, clock, threads):
+    def __init__(self, clock, pools):
+        """A number in ``pools`` stands for so many threads on a queue of their own."""
         self.clock, self.store = clock, Store(clock.client, prefix="test", lease=LEASE, warm_up=250)
-        self.operator = Operator(self.store.runner)
-        self.pools = [Pool(f"pool{number}", count) for number, count in enumerate(threads)]
-        self.messages, self.waiting, self.orphans, self.redelivered = [], [], [], []
-        self.charges, self.paused, self.is_open = defaultdict(list), {}, False
-        #: Every start's message, in order.
-        self.started = []
-        self.restart = Restart(clock)
-        self.tokens = map("t{}".format, itertools.count())
-        self.news = clock.client.pubsub()
-        self.news.subscribe("{test}:v2:news")
-        self.beat()
+        self.pools = [each if isinstance(each, Pool) else Pool(each, [f"q{n}"]) for n, each in enumerate(pools)]
+        self.queues = sorted({queue for pool in self.pools for queue in pool.queues})
+        self.rules = Rules(clock, self.pools)
+        self.waiting, self.started = self.rules.waiting, self.rules.started
+        #: All messages; those that the broker has; and those of these that a consumer will offer to the line.
+        self.messages, self.queued, self._prefetched = [], [], []
+        #: How many steps have taken nothing since anything happened, and when that was.
+        self.idle_steps, self._idle_since = 0, clock.now
+        self._tokens = map("t{}".format, itertools.count())
+        self._news = clock.client.pubsub()
+        self._news.subscribe("{test}:v2:news")
+        self._beat(self.pools)
 
-    # What happens.
+    def close(self):
+        self._news.close()
+        self.store.close()
 
-    def arrive(self, pool, names, tenant, cost=1, priority=0, patience=None, fails=False, weight=1, fair=False):
-        pool = self.pools[pool % len(self.pools)]
-        claims = [CLAIMS[name](tenant, cost) if isinstance(name, str) else name for name in names]
-        needs = Needs(claims, pool.route.address, priority, weight, 10**6, "digest", tenant, fair)
-        needs.deadline = patience and self.clock.now + patience
-        self.messages.append(message := Message(len(self.messages), pool, needs, fails))
-        self.redelivered.append(message)
+    @property
+    def runs(self):
+        return [run for pool in self.pools for run in pool.runs]
+
+    # Senders.
+
+    def send(
+        self,
+        claims,
+        tenant=None,
+        queue=0,
+        actor="job",
+        *,
+        patience=None,
+        lasts=inf,
+        failures=0,
+        sleep=400,
+        delay=None,
+        intake=False,
+        **needs,
+    ):
+        """A key with a second colon is a tenant's or a record's own. The others are fixed, unless ``fixed`` says."""
+        route = Route("broker", self.queues[queue % len(self.queues)], actor, ACTORS.get(actor, 0))
+        needs.setdefault("fixed", tuple(c.key for c in claims if c.key.count(":") == 1 and c.kind != "circuit"))
+        needs["yields"] = tuple(claim.key for claim in claims if claim.kind == "rate")
+        needs = Needs(route, tuple(claims), time_limit=TIME_LIMIT, tenant=tenant, **needs)
+        message = Message(len(self.messages), needs, patience and self.clock.now + patience, lasts, failures, sleep)
+        self.messages.append(message)
+        self._note_change()
+        if needs.ordered:
+            self.rules.sent_in_order(message)
+            self._join([message], sleep=delay)
+        else:
+            self.queued.append(message)
+            if intake and all(claim.waits for claim in claims):
+                self._prefetched.append(message)
         return message
 
-    def finish(self, choice, settles):
-        runs = [run for pool in self.pools for run in pool.runs]
-        if not runs:
-            return
-        run = runs[choice % len(runs)]
-        message, pool = run.message, run.message.pool
-        for charge in run.charges if settles else ():
-            correct(
-                self.store.runner, [Change(charge["key"], charge["rule"], charge["receipt"], charge["cost"] / 2, 0)]
-            )
-            charge["cost"] /= 2
-        claims = [claim for claim in message.needs.claims if claim.needs_finish]
-        ending = Ending(run.token, claims, "failure" if message.fails else "success", run.grant.probe, message.id)
-        pool.runs.remove(run)
-        message.ends.append("ran")
+    def change(self, messages, claims_of):
+        """The code now gives these messages other claims. The store hears of it at a review, or when one is taken."""
+        for message in messages:
+            wanted = message.wanted._replace(claims=tuple(claims_of(message.wanted.claims)))
+            message.wanted, message.reasons = wanted, message.reasons + (wanted != message.wanted)
 
-        def finish_and_take(wish):
-            has_line = self.clock.client.exists("{test}:v2:lines:" + Restart.KEY)
-            offer = self.store.finish_and_take(ending, wish)
-            self.restart.finish(run, offer.finished, has_line)
-            return offer
+    # Operators, and accidents.
 
-        offer = self._ask(pool, finish_and_take)
-        assert not (offer.finished and offer.finished.lost), "a renewed lease was lost"
-        if run.is_taken:
-            self.store.acknowledge(Done(run.token, message.id, message.id, False, False))
+    def pause(self, key, duration=None, by_operator=True):
+        request = {"keys": [key]} | ({"duration": duration} if duration else {}) | ({"scopes": []} if by_operator else {})
+        self._operate("pause", request)
+        self.rules.pause(key, self.clock.now + (duration or inf), by_operator)
 
-    def kill(self, pool):
-        pool = self.pools[pool % len(self.pools)]
-        self.orphans += pool.runs
-        self.redelivered += [run.message for run in pool.runs if not run.is_taken]
-        pool.is_alive, pool.runs, pool.due_at = False, [], inf
+    def resume(self):
+        self._operate("resume", {"keys": list(self.rules.paused)})
+        self.rules.paused.clear()
+        self.rules.halted.clear()
+
+    def purge(self, choice):
+        if stored_messages := self.rules.asleep + self.waiting:
+            message = stored_messages[choice % len(stored_messages)]
+            self.store.step(Step(done=[Done("", message.id, message.id, False, False)]))
+            self.rules.leaves(message)
+            message.ends.append("purged")
+            self._note_change()
+
+    def _operate(self, command, request):
+        self.store.runner.run(command, request, object)
+        self._note_change()
+
+    def kill(self, choice):
+        pool = self.pools[choice % len(self.pools)]
+        for run in pool.runs:
+            run.message.reasons += 1
+            if not run.is_taken:
+                run.message.ticket = None
+                self.queued.append(run.message)
+        self.rules.orphans += pool.runs
+        pool.is_alive, pool.runs, pool.due_at = False, [], {}
+        self._note_change()
 
     def revive(self):
         for pool in self.pools:
             pool.is_alive = True
-        self.beat()
+        self._beat(self.pools)
+        self._note_change()
 
-    def pause(self, name, duration):
-        key = CLAIMS[name]("a", 1).key
-        self.store.pause([key], duration)
-        self.paused[key] = max(self.paused.get(key, 0), self.clock.now + (duration or inf))
+    # Time.
 
-    def resume(self):
-        self.operator.resume(list(self.paused))
-        self.paused.clear()
-
-    def purge(self, choice):
-        if self.waiting:
-            message = self.waiting.pop(choice % len(self.waiting))
-            assert self.operator.purge([message.id]) == [message.id]
-            message.ends.append("purged")
-
-    def review(self):
-        for pool in self.pools:
-            reviews = self.store.review(pool.route.address, 0, 100).reviews
-            revisions = [Revision(r.subject, r.id, r.origin, self.messages[int(r.body)].needs) for r in reviews]
-            assert self.store.revise(revisions, [pool.route.address]) == 0, "the same code moved a waiter"
-
-    def wait(self, milliseconds):
+    def wait(self, milliseconds, until=lambda: False):
         """Time passes, and workers act whenever they have reason to."""
         end = self.clock.now + milliseconds
         self.work()
-        while self.clock.now < end:
-            times = [pool.beaten_at + BEAT for pool in self.pools if pool.is_alive]
-            times += [pool.due_at for pool in self.pools if pool.free_threads]
-            self.clock.step(int(max(min([end, *times]) - self.clock.now, 1)))
-            self.beat(only_if_due=True)
+        while self.clock.now < end and not until():
+            times = [min(pool.beaten_at + BEAT, pool.next_ask) for pool in self.pools if pool.is_alive]
+            self.clock.step(int(max(min([end, *times, *(run.ends_at for run in self.runs)]) - self.clock.now, 1)))
+            self._beat([pool for pool in self.pools if pool.is_alive and self.clock.now >= pool.beaten_at + BEAT])
+            self.end([run for run in self.runs if run.ends_at <= self.clock.now])
             self.work()
 
-    # What workers do.
-
-    def beat(self, only_if_due=False):
-        now = self.clock.now
-        for pool in self.pools:
-            if pool.is_alive and (not only_if_due or now >= pool.beaten_at + BEAT):
-                for run in pool.runs:
-                    leased = [claim for claim in run.message.needs.claims if claim.key in run.grant.leased]
-                    assert not self.store.renew([Execution(run.token, now, 10**6, leased, run.is_taken)], False)
-                    run.renewed = now
-                due_in = self.store.beat([pool.route.address]).due_in.get(pool.route.address, inf)
-                pool.beaten_at, pool.due_at = now, min(pool.due_at, now + due_in)
-
-    def work(self):
-        for _ in range(1000):
-            self._hear_news()
-            if pool := next((p for p in self.pools if p.free_threads and p.due_at <= self.clock.now), None):
-                self._ask(pool, self.store.take)
-            elif message := next((each for each in self.redelivered if each.pool.free_threads), None):
-                self.redelivered.remove(message)
-                self._admit(message, next(self.tokens), is_taken=False)
-            else:
-                return
-        raise AssertionError("workers never came to rest")
-
-    def take_once(self, pool):
-        self._ask(pool, self.store.take)
-
-    def _hear_news(self):
-        self.news.ping()
-        while (news := self.news.get_message(timeout=30))["type"] != "pong":
-            if news["type"] == "message":
-                _, due_in, address = news["data"].decode().split()
-                (pool,) = [pool for pool in self.pools if pool.route.address == address]
-                pool.due_at = min(pool.due_at, self.clock.now + int(due_in))
-
-    def _ask(self, pool, request):
-        # News is dated by when it is heard.
-        self._hear_news()
-        token = next(self.tokens)
-        offer = request(Wish(token, [pool.route.address], [0], pool.free_threads > 1))
-        pool.due_at = self.clock.now + offer.due_in[0]
-        if offer.finished and (offer.finished.opened or offer.finished.closed):
-            self.is_open = bool(offer.finished.opened)
-        if taken := offer.taken:
-            message = self.messages[int(taken.body)]
-            assert message.pool is pool, "a pool took what it cannot run"
-            assert taken.ticket == message.ticket, "a message lost its place"
-            orphan = next((run for run in self.orphans if run.message is message and run.is_taken), None)
-            if orphan:
-                assert self.clock.now >= orphan.renewed + LEASE, "a waiter was taken again within its lease"
-                self.orphans.remove(orphan)
-            else:
-                self.waiting.remove(message)
-            if taken.digest:
-                self._start(message, token, taken.grant, is_taken=True)
-            else:
-                self._admit(message, token, is_taken=True)
-        return offer
-
-    def _admit(self, message, token, is_taken):
-        needs, route = message.needs, message.pool.route
-        arrival = Arrival(message.id, message.id, route.address, route.text, message.ticket)
-        if not is_taken and (grant := self.store.start(token, needs.claims, 10**6, needs.tenant, needs.deadline)):
-            return self._start(message, token, grant, is_taken)
-        keys = [claim.key for claim in needs.claims]
-        reply = self.store.admit(token, needs, arrival, [route.address], keys, b"%d" % message.number)
-        if reply.verdict == "start":
-            self._start(message, token, reply.grant, is_taken)
-        elif reply.verdict == "expired":
-            assert self.clock.now >= needs.deadline
-            message.ends.append("expired")
-            self.store.acknowledge(Done(token, message.id, message.id, False, True))
-        else:
-            assert reply.verdict == "waiting" and not is_taken, "one wait took a second release"
-            message.ticket, message.pool.joined_at = reply.ticket, self.clock.now
-            self.waiting.append(message)
-
-    def _start(self, message, token, grant, is_taken):
-        now, charges = self.clock.now, []
-        for claim in message.needs.claims:
-            assert self.paused.get(claim.key, 0) <= now, "a message started on a paused key"
-            if isinstance(claim, LockClaim):
-                assert self._holders()[claim.key] < claim.limit, "too many holders"
-            if isinstance(claim, LockClaim) and claim.limit == 1:
-                passed = [
-                    each for each in self.waiting if claim in each.needs.claims and self._must_lead(each, message)
-                ]
-                assert not [each for each in passed if now < each.pool.beaten_at + GONE_AFTER], "a lock lost its order"
-            if isinstance(claim, RateClaim):
-                passed = [each for each in self.waiting if self._leads_at_quota(each, message, claim.key)]
-                assert not passed, "a quota lost its order"
-                (rule,), (receipt,) = claim.rules, grant.receipts[claim.key]
-                assert self._has_room(claim, slack=0), "a quota was exceeded"
-                charges.append({"key": claim.key, "rule": rule, "at": now, "cost": rule.cost, "receipt": receipt})
-                self.charges[claim.key].append(charges[-1])
-        assert not grant.probe or not any(run.grant.probe and now < run.grant.now + 1500 for run in self._runs())
-        self.started.append(message)
-        message.pool.runs.append(Run(message, token, grant, is_taken, charges, now))
-        if any(claim.key == Restart.KEY for claim in message.needs.claims):
-            self.restart.start(message.pool.runs[-1])
-
-    # The books.
-
-    @property
-    def has_fair_keys(self):
-        return any(message.needs.fair for message in self.messages)
-
-    def _runs(self):
-        orphans = [run for run in self.orphans if self.clock.now < run.renewed + LEASE]
-        return [run for pool in self.pools for run in pool.runs] + orphans
-
-    def _holders(self):
-        return Counter(claim.key for run in self._runs() for claim in run.message.needs.claims)
-
-    @staticmethod
-    def _is_ahead(one, other):
-        return (one.needs.priority, one.ticket) < (other.needs.priority, other.ticket or inf)
-
-    def _must_lead(self, one, other):
-        """At a lock for one, only a ``fair_key`` may change the order of a priority, and never within a tenant."""
-        if one.needs.priority == other.needs.priority and (one.needs.fair or other.needs.fair):
-            are_alike = one.needs.fair == other.needs.fair and one.needs.tenant == other.needs.tenant
-            return are_alike and one.pool is other.pool and self._is_ahead(one, other)
-        return self._is_ahead(one, other)
-
-    def _leads_at_quota(self, one, other, key):
-        """Of a message that waits for nothing else, and that the same thread could have run."""
-        if one.pool is not other.pool or [claim.key for claim in one.needs.claims] != [key]:
-            return False
-        have_turns = one.needs.priority == other.needs.priority and one.needs.tenant != other.needs.tenant
-        return not have_turns and self._is_ahead(one, other)
-
-    def _has_room(self, claim, slack):
-        """``slack`` is how much later than they happened the store may count the starts."""
-        (rule,), charges, now = claim.rules, self.charges[claim.key], self.clock.now - slack
-        if not rule.burst:
-            return sum(each["cost"] for each in charges if now - each["at"] < rule.period) + rule.cost <= rule.count
-        # A refund may come too late to be of use, so with slack the whole estimate counts.
-        costs = [each["rule"].cost if slack else each["cost"] for each in charges]
-        leaked = [max(now - each["at"], 0) * rule.count / rule.period for each in charges]
-        return all(sum(costs[n:]) + rule.cost <= rule.burst + leaked[n] + 1e-6 for n in range(len(charges)))
-
-    def _is_free(self, claim):
-        if self.paused.get(claim.key, 0) > self.clock.now - 2 * BUSY_AFTER:
-            return False
-        if isinstance(claim, RateClaim):
-            return self._has_room(claim, slack=500)
-        if isinstance(claim, CircuitClaim):
-            return not self.is_open and self.restart.has_room(slack=2 * BUSY_AFTER)
-        return self._holders()[claim.key] < claim.limit
-
-    def _may_be_held_by(self, message, other):
-        # Putting a message in line can also show the store that a pool is alive.
-        if self.clock.now >= max(other.pool.beaten_at, other.pool.joined_at) + GONE_AFTER:
-            return False
-        for claim in other.needs.claims:
-            if claim.key not in [each.key for each in message.needs.claims]:
-                continue
-            if isinstance(claim, LockClaim):
-                # Nobody is passed over at a lock while its pool lives. A lock for one also waits for its next holder.
-                have_turns = self.has_fair_keys and other.needs.priority == message.needs.priority
-                may_lead = have_turns or self._is_ahead(other, message)
-                if may_lead and (claim.limit == 1 or not other.pool.free_threads or not self._is_free(claim)):
-                    return True
-            elif not self._is_free(claim):
-                # A small message does not jump a large one.
-                return True
-            if len(other.needs.claims) > 1 and self._is_starving(other):
-                return True
-        return False
-
-    def _is_starving(self, message):
-        """Whether its lane keeps a second place, against being passed back and forth between two limits."""
-        waiter = self.clock.client.hget("{test}:v2:waiters", message.id).decode()
-        return any(b"kept_until" in lane and id.decode() in waiter for id, lane in self._lanes().items())
-
-    def _lanes(self):
-        return self.clock.client.hgetall("{test}:v2:lanes")
-
     def check_promptness(self):
-        """While a thread is free, no waiter that it could start is left waiting."""
-        self.wait(2 * BUSY_AFTER + 1)
-        returned = [run.message for run in self.orphans if run.is_taken and self.clock.now >= run.renewed + LEASE]
-        assert not [each for each in returned if each.pool.free_threads and not each.needs.claims]
-        for message in self.waiting:
-            if not message.pool.free_threads:
-                continue
-            assert self.clock.now < (message.needs.deadline or inf), f"{message} waits past its deadline"
-            others = [each for each in self.waiting + returned if each is not message]
-            if all(map(self._is_free, message.needs.claims)):
-                assert any(self._may_be_held_by(message, other) for other in others), f"{message} could start"
+        self.wait(PROMPT + 1)
+        self.rules.check_promptness()
 
     def drain(self):
+        """With everything put right, each message ends once, and the store is left with nothing."""
+        for pool in self.pools:
+            pool.deploy()
         self.revive()
         self.resume()
         for _ in range(40 * len(self.messages) + 40):
-            self.finish(0, False)
-            self.wait(0 if any(pool.runs for pool in self.pools) else 700)
             if all(message.ends for message in self.messages):
                 break
+            self.end(self.runs)
+            self.wait(700, until=lambda: self.runs)
         assert [message for message in self.messages if len(message.ends) != 1] == [], "each message ends once"
-        self.wait(10_000)
+        self.clock.step(100_000_000)
+        while self.store.beat([]).has_more:
+            pass
         client = self.clock.client
         left = [key for key in client.keys("{test}*") if client.pttl(key) == -1]
         assert not left, f"idle state is left: {left}"
 
-    def close(self):
-        self.news.close()
-        self.store.close()
+    # Workers.
+
+    def work(self):
+        while True:
+            self._hear_news()
+            if pool := next((each for each in self.pools if each.next_ask <= self.clock.now), None):
+                self.step(pool)
+            elif not (self._take_in() or self._consume()):
+                return
+
+    def finish(self, choice=0, count=1, settles=False):
+        """Ends some of the runs, whose actors may find that they cost half as much."""
+        runs = self.runs
+        runs = (runs[choice % len(runs) :] + runs[: choice % len(runs)])[:count] if runs else []
+        for charge in [charge for run in runs for charge in run.charges] if settles else ():
+            charge["cost"] /= 2
+            correct(self.store.runner, [Change(charge["key"], charge["rule"], charge["receipt"], charge["cost"], 0)])
+        self.end(runs)
+
+    def end(self, runs):
+        """Each pool tells of all its endings in one step, which also takes for its free threads."""
+        for pool in self.pools:
+            if own := [run for run in runs if run.pool is pool]:
+                self.step(pool, own)
+
+    def step(self, pool, ended=()):
+        # News is dated by when it is heard.
+        self._hear_news()
+        pool.runs = [run for run in pool.runs if run not in ended]
+        step = Step(endings=list(map(self._ending, ended)), done=[])
+        for run in ended:
+            if not run.fails:
+                run.message.ends.append("ran")
+                step.done += [Done(run.token, run.message.id, run.message.id, False, False)] * run.is_taken
+        if pool.due_at:
+            step.addresses, step.priorities = list(pool.due_at), [pool.addresses[each] for each in pool.due_at]
+            step.tokens = [next(self._tokens) for _ in range(pool.free_threads)]
+        reply = self.store.step(step)
+        for run, finished in zip(ended, reply.finished, strict=True):
+            self.rules.finish(run, finished)
+        pool.due_at = {each: self.clock.now + due for each, due in zip(pool.due_at, reply.due_in, strict=True)}
+        self._note_step(bool(ended or reply.taken))
+        # The store has granted them all before any thread can ask again.
+        for message, taken in [each for taken in reply.taken if (each := self._receive(pool, taken))]:
+            self._ask_again(pool, message, taken)
+        for run in ended:
+            if run.fails:
+                self._retry(run)
+
+    @staticmethod
+    def _ending(run):
+        claims = [claim for claim in run.claims.values() if claim.needs_finish]
+        return Ending(run.token, claims, "failure" if run.fails else "success", run.grant.probe, run.message.id)
+
+    def _retry(self, run):
+        message = run.message
+        message.failures, message.reasons = message.failures - 1, message.reasons + 1
+        self.change([message], lambda old: [replace(c, failed=True) if c.kind == "circuit" else c for c in old])
+        # It asks like a newcomer when it wakes, and may then have to wait.
+        message.reasons += not message.needs.ordered
+        message.ticket = message.ticket if message.needs.ordered else None
+        self._join([message], sleep=message.sleep)
+
+    def _receive(self, pool, taken):
+        """Starts a taken waiter if its grant will do, and otherwise returns it."""
+        message = self.messages[int(taken.body)]
+        assert message.address in pool.addresses, f"a pool took {message} from another's address"
+        self.rules.taken(message, taken)
+        is_in_time = self.clock.now < (message.deadline or inf)
+        if not (pool.consumes(message) and is_in_time and taken.needs == stored(message.wanted).name):
+            return message, taken
+        self._start(pool, message, taken.token, taken.grant, is_taken=True)
+
+    def _ask_again(self, pool, message, taken):
+        if pool.consumes(message):
+            return self._admit(pool, message, taken.token, taken)
+        self.store.step(Step(aside=[taken.token]))
+        message.reasons += 1
+        message.ticket = message.ticket or message.last_ticket
+        self._set_aside(message)
+
+    def _set_aside(self, message):
+        message.tell(message.needs, set_aside_at=self.clock.now)
+        heard = self.rules.heard[message.address]
+        self.rules.waits(message)
+        # It holds up nobody until a worker that has its actor reports.
+        self.rules.heard[message.address] = heard
+
+    def _take_in(self):
+        """What a consumer has prefetched joins its line in one script, if it is blocked or takes turns."""
+        offered = [each for each in self._prefetched if any(pool.consumes(each) for pool in self.pools)][:16]
+        if offered:
+            self._prefetched = [each for each in self._prefetched if each not in offered]
+            joined = self._join(offered, if_blocked=True)
+            self.queued = [each for each in self.queued if each not in joined]
+        return bool(offered)
+
+    def _consume(self):
+        for pool in self.pools:
+            if message := pool.free_threads and next(filter(pool.consumes, self.queued), None):
+                self.queued.remove(message)
+                self._admit(pool, message, next(self._tokens))
+                return True
+        return False
+
+    @staticmethod
+    def _arrival(message, **more):
+        message.tell(message.wanted)
+        name = stored(message.needs).name
+        return Arrival(message.id, message.id, name, message.ticket, deadline=message.deadline, **more)
+
+    def _join(self, messages, sleep=None, if_blocked=False):
+        arrivals = [self._arrival(each, sleep=sleep, if_blocked=if_blocked) for each in messages]
+        needs, bodies = [stored(each.needs) for each in messages], [b"%d" % each.number for each in messages]
+        for message, joined in zip(messages, self.store.join(arrivals, needs, bodies), strict=True):
+            message.ticket = message.last_ticket = joined.ticket
+            if joined.ticket:
+                self.rules.waits(message, sleep and self.clock.now + sleep)
+        self._note_change()
+        return [each for each in messages if each.ticket]
+
+    def _admit(self, pool, message, token, taken=None):
+        self._note_change()
+        won = set(message.claims) if taken and taken.needs else ()
+        arrival, needs = self._arrival(message), message.needs
+        if not (taken or needs.fair):
+            if grant := self.store.start(Start(token, needs.claims, TIME_LIMIT, needs.tenant, message.deadline)):
+                return self._start(pool, message, token, grant, is_taken=False)
+        wait_for = [claim.key for claim in needs.claims if claim.waits]
+        reply = self.store.admit(token, arrival, stored(needs), list(pool.due_at), wait_for, b"%d" % message.number)
+        if reply.answer == "start":
+            return self._start(pool, message, token, reply.grant, bool(taken), won)
+        if reply.answer == "waiting":
+            assert message.ticket in (None, reply.ticket), f"{message} lost its place"
+            message.ticket = reply.ticket
+            return self.rules.waits(message)
+        if reply.answer == "refused":
+            self.rules.refused(message, reply.blocked)
+        else:
+            assert reply.answer == "expired" and self.clock.now >= message.deadline
+        message.ends.append(reply.answer)
+        if taken:
+            self.store.step(Step(done=[Done(token, message.id, message.id, False, True)]))
+
+    def _start(self, pool, message, token, grant, is_taken, won=()):
+        now, fails = self.clock.now, message.failures > 0
+        run = Run(message, pool, token, grant, is_taken, message.claims, fails, now + message.lasts, now)
+        self.rules.start(run, won)
+        pool.runs.append(run)
+
+    def review(self):
+        """Each pool works out again what its waiters need, until the store offers nothing that has changed."""
+        for pool in filter(lambda each: each.is_alive, self.pools):
+            for address in list(pool.due_at):
+                changed = []
+                while changed := self._review(pool, address, changed):
+                    pass
+        for message in self.waiting:
+            message.is_reviewed |= any(pool.is_alive and message.address in pool.due_at for pool in self.pools)
+        self._note_change()
+
+    def _review(self, pool, address, changed):
+        revisions, needs = [], []
+        for review in changed:
+            message = self.messages[int(review.body)]
+            needs += [stored(message.wanted)] * pool.consumes(message)
+            name = needs[-1].name if pool.consumes(message) else None
+            revisions.append(Revision(review.id, review.origin, review.lane, name, message.deadline))
+            self.rules.leaves(message)
+            if name:
+                message.tell(message.wanted)
+                self.rules.waits(message)
+            else:
+                self._set_aside(message)
+        reviews = self.store.review(address, 0, 100, revisions, needs, list(pool.due_at)).reviews
+        messages = {self.messages[int(each.body)]: each for each in reviews}
+        return [
+            review
+            for message, review in messages.items()
+            if not pool.consumes(message) or review.needs != stored(message.wanted).name
+        ]
+
+    def _beat(self, pools):
+        now = self.clock.now
+        for pool in pools:
+            executions = []
+            for run in pool.runs:
+                leased = [claim for key, claim in run.claims.items() if key in run.grant.leased]
+                executions.append(Execution(run.token, now, TIME_LIMIT, leased, run.is_taken))
+                run.renewed = now
+            assert not (executions and self.store.renew(executions, False)), "a renewed lease was lost"
+            pool.beaten_at, pool.due_at = now, {}
+            for address, due_in in self.store.beat(list(pool.addresses)).due_in.items():
+                pool.learn(address, now + due_in)
+            self.rules.heard.update(dict.fromkeys(pool.addresses, now))
+
+    def _hear_news(self):
+        self._news.ping()
+        while (news := self._news.get_message(timeout=30))["type"] != "pong":
+            if news["type"] == "message":
+                _, due_in, address = news["data"].decode().split(" ", 2)
+                for pool in self.pools:
+                    pool.learn(address, self.clock.now + int(due_in))
+
+    def _note_change(self):
+        self.idle_steps, self._idle_since = 0, self.clock.now
+
+    def _note_step(self, did_anything):
+        """A step serves many timers. Those that watch a lease, a quota or a silent pool come about once a second."""
+        if did_anything:
+            return self._note_change()
+        self.idle_steps += 1
+        seconds = (self.clock.now - self._idle_since) / 1000
+        assert self.idle_steps <= 10 + len(self.waiting) / 10 + 3 * len(self.pools) * seconds, "workers spin"
