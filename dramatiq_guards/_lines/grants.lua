@@ -4,6 +4,7 @@ local claims = require('claims')
 local groups = require('groups')
 local leases = require('leases')
 local lines = require('lines')
+local obstacles = require('obstacles')
 local ranks = require('ranks')
 local records = require('records')
 local request = require('request')
@@ -36,19 +37,12 @@ function grants.take(waiter, needs, token, won, warm_up)
   return grant
 end
 
-local function can_take_all(needs)
-  for _, claim in ipairs(needs.claims) do
-    if claim.kind == 'rate' and not claim.waits then return false end
-  end
-  return true
-end
-
 -- With `in_turn`, nothing holds the waiter back, and it takes its claims. Otherwise the thread asks for them like
--- a newcomer, as it does if a policy of its own has yet to decide.
+-- a newcomer, as it does if a quota is spent whose policy is not to wait.
 function grants.hand_out(waiter, token, in_turn)
   local had_place = waiter.state ~= 'asleep'
   local needs = waiters.withdraw(waiter, records.needs_of(waiter).ordered)
-  local grant = in_turn and can_take_all(needs) and grants.take(waiter, needs, token, {})
+  local grant = in_turn and not obstacles.is_refused(waiter, needs) and grants.take(waiter, needs, token, {})
   waiter.state, waiter.lease = 'taken', leases.new(request.now, needs.time_limit)
   waiter.lease.token = token
   redis.call('HSET', waiters.TAKEN, token, waiter.name)

@@ -83,6 +83,16 @@ local function has_others_ahead(claim, waiter, needs)
   return gives_way_until(claim, waiter, needs) > now
 end
 
+-- Whether a quota that the waiter does not wait for would turn it away.
+function obstacles.is_refused(waiter, needs)
+  for _, claim in ipairs(needs.claims) do
+    if not waits_for(claim) then
+      if bookings.ready_at(claim, waiter, needs) > now or has_others_ahead(claim, waiter, needs) then return true end
+    end
+  end
+  return false
+end
+
 -- For a message that has just arrived: every claim that is not free for it, each with when it has room. Locks come
 -- first, and then the one that is ready last. `won` has the keys at which its turn has come already.
 function obstacles.all(waiter, needs, won)

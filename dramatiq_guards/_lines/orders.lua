@@ -7,6 +7,7 @@
 local lines = require('lines')
 local pools = require('pools')
 local ranks = require('ranks')
+local records = require('records')
 local request = require('request')
 local timers = require('timers')
 
@@ -29,13 +30,14 @@ function orders.enter(waiter, needs)
   for _, key in ipairs(needs.orders) do redis.call('ZADD', ORDER .. key, '0', member_of(waiter, needs)) end
 end
 
--- Whoever may be first without it is looked at.
+-- Whoever may be first without it is looked at, unless that one sleeps.
 function orders.leave(waiter, needs)
   for _, key in ipairs(needs.orders) do
     if redis.call('ZREM', ORDER .. key, member_of(waiter, needs)) == 1 then
       local own_rank = ranks.without_turn(waiter, needs)
       for address, rank in pairs(lines.firsts(ORDER .. key, tenant_of(needs))) do
-        if rank > own_rank then timers.advance(address, timers.WAITER .. name_in(rank), request.now) end
+        local is_next = rank > own_rank and records.waiters.get(name_in(rank)).state ~= 'asleep'
+        if is_next then timers.advance(address, timers.WAITER .. name_in(rank), request.now) end
       end
     end
   end

@@ -117,13 +117,9 @@ function placing.place(waiter, has_thread, is_front)
 
   local was_at = first == waiter and group.at or waiter.state == 'alone' and waiter.at or nil
   local claim, at = obstacles.slowest(waiter, needs, was_at, is_front)
-  if not claim and has_thread then return true end
+  -- The caller may leave it where it stands after all, so it must stand somewhere.
+  if not claim and has_thread and waiter.state ~= 'loose' then return true end
   claim = claim or claim_to_wait_at(needs, was_at)
-  if not claim then
-    placing.move(waiter, needs, 'asleep')
-    timers.advance(needs.address, timers.WAITER .. waiter.name, now)
-    return false
-  end
 
   claims.note_stop(claim.key, at)
   if was_at and was_at ~= claim.key then records.edit(waiter).moves = (waiter.moves or 0) + 1 end

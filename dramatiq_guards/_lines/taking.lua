@@ -21,7 +21,7 @@ local function serve_waiter(name, address)
   local waiter = records.waiters.get(name)
   local needs = waiter and records.needs_of(waiter)
   if not needs or needs.address ~= address then return nil end
-  if waiter.state == 'asleep' and not (needs.ordered and needs.claims[1]) then return waiter, false end
+  if waiter.state == 'asleep' and not needs.ordered then return waiter, false end
   if waiter.state ~= 'taken' then return placing.place(waiter, true) and waiter, true end
   local ends = leases.end_of(waiter.lease)
   if ends > now then return timers.advance(address, timers.WAITER .. name, ends) end

@@ -77,7 +77,7 @@ class Rules:
             self._ordered[key].append(message)
 
     def waits(self, message, wakes_at=None):
-        message.wakes_at, message.is_reviewed = wakes_at, False
+        message.wakes_at, message.is_newcomer, message.is_reviewed = wakes_at, False, False
         (self.asleep if wakes_at else self.waiting).append(message)
         self.heard[message.address] = self.now
         self._note_pauses([message])
@@ -107,9 +107,9 @@ class Rules:
         else:
             assert self.now >= min(message.wakes_at or 0, message.deadline or inf), f"{message} woke early"
             self.leaves(message)
-        has_place = message.needs.ordered or not message.wakes_at
-        assert taken.ticket == (message.ticket if has_place else None), f"{message} lost its place"
-        message.ticket = taken.ticket
+        # One that has slept asks like a newcomer.
+        message.is_newcomer, message.wakes_at = message.wakes_at and not message.needs.ordered, None
+        assert taken.ticket == (None if message.is_newcomer else message.ticket), f"{message} lost its place"
 
     def refused(self, message, blocked):
         assert any(not message.claims[key].waits for key in blocked), f"{message} was refused, and may wait"
@@ -134,7 +134,7 @@ class Rules:
                 self._charges[key].append(run.charges[-1])
             else:
                 self._circuits.setdefault(key, Circuit(claim)).start(run, now)
-        orders = {order for order in message.orders if order[0] not in won}
+        orders = {order for order in message.orders if order[0] not in won and message.claims[order[0]].limit == 1}
         passed = [each for each in self.waiting if orders & each.orders and self._must_lead(each, message)]
         assert not passed, f"{message} passed {passed} at a lock"
         for key, _ in message.orders if message.needs.ordered else ():
@@ -178,7 +178,9 @@ class Rules:
 
     def _holders(self):
         orphans = [run for run in self.orphans if self.now < run.renewed + LEASE]
-        return Counter(key for run in orphans + [run for pool in self._pools for run in pool.runs] for key in run.claims)
+        return Counter(
+            key for run in orphans + [run for pool in self._pools for run in pool.runs] for key in run.claims
+        )
 
     def _has_room(self, claim, beside=0, slack=0):
         (rule,), charges, now = claim.rules, self._charges[claim.key], self.now - slack
@@ -208,7 +210,9 @@ class Rules:
     def _in_store(self):
         """Those that wait, or should by now."""
         lapsed = [run.message for run in self.orphans if run.is_taken and self.now >= run.renewed + LEASE]
-        return self.waiting + lapsed + [each for each in self.asleep if each.needs.ordered and self.now >= each.wakes_at]
+        return (
+            self.waiting + lapsed + [each for each in self.asleep if each.needs.ordered and self.now >= each.wakes_at]
+        )
 
     def _has_thread(self, message):
         return any(pool.free_threads and message.address in pool.addresses for pool in self._pools)
@@ -220,13 +224,17 @@ class Rules:
     def _earlier_in_order(self, message):
         in_hand = [run for pool in self._pools for run in pool.runs] + self.orphans
         ordered = [each for each in self.asleep + [run.message for run in in_hand] if each.needs.ordered]
-        return [each for each in self._in_store() + ordered if each.orders & message.orders and each.rank < message.rank]
+        return [
+            each for each in self._in_store() + ordered if each.orders & message.orders and each.rank < message.rank
+        ]
 
     def _is_behind(self, message):
         for other in self._earlier_in_order(message):
             # It learns of its pause at once if it has no other line to wait in, and otherwise at a review.
             knows = other.is_reviewed or len(other.claims) == 2
-            has_yielded = self._yields(other) and knows and self._has_thread(other) and not self._earlier_in_order(other)
+            has_yielded = (
+                self._yields(other) and knows and self._has_thread(other) and not self._earlier_in_order(other)
+            )
             if not has_yielded and (message.needs.ordered or self._may_be_served(other)):
                 return True
         return False

@@ -40,7 +40,7 @@ class Message:
         self.number, self.id, self.wanted, self.deadline = number, f"m{number}", needs, deadline
         #: How long a run takes, unless the test ends it; how many runs fail; and how long it sleeps after each.
         self.lasts, self.failures, self.sleep = lasts, failures, sleep
-        self.ticket, self.wakes_at, self.is_reviewed, self.ends = None, None, False, []
+        self.ticket, self.wakes_at, self.is_newcomer, self.is_reviewed, self.ends = None, None, True, False, []
         #: How often a thread has taken it from the store, and how often there was a reason to.
         self.pickups, self.reasons = 0, 1
         self.tell(needs)
@@ -56,7 +56,7 @@ class Message:
 
     @property
     def age(self):
-        return self.ticket or inf
+        return inf if self.is_newcomer else self.ticket
 
     @property
     def rank(self):
@@ -99,7 +99,9 @@ class Pool:
         self.addresses |= {f"{each.address} {each.actor}": each.priority for each in routes if each.actor not in lacks}
 
     def consumes(self, message):
-        return self.is_alive and message.needs.route.queue in self.queues and message.needs.route.actor not in self.lacks
+        return (
+            self.is_alive and message.needs.route.queue in self.queues and message.needs.route.actor not in self.lacks
+        )
 
     def learn(self, address, due_at):
         if self.is_alive and address in self.addresses:
@@ -182,7 +184,9 @@ class World:
     # Operators, and accidents.
 
     def pause(self, key, duration=None, by_operator=True):
-        request = {"keys": [key]} | ({"duration": duration} if duration else {}) | ({"scopes": []} if by_operator else {})
+        request = (
+            {"keys": [key]} | ({"duration": duration} if duration else {}) | ({"scopes": []} if by_operator else {})
+        )
         self._operate("pause", request)
         self.rules.pause(key, self.clock.now + (duration or inf), by_operator)
 
@@ -206,9 +210,8 @@ class World:
     def kill(self, choice):
         pool = self.pools[choice % len(self.pools)]
         for run in pool.runs:
-            run.message.reasons += 1
+            run.message.reasons, run.message.is_newcomer = run.message.reasons + 1, not run.is_taken
             if not run.is_taken:
-                run.message.ticket = None
                 self.queued.append(run.message)
         self.rules.orphans += pool.runs
         pool.is_alive, pool.runs, pool.due_at = False, [], {}
@@ -316,7 +319,7 @@ class World:
         self.change([message], lambda old: [replace(c, failed=True) if c.kind == "circuit" else c for c in old])
         # It asks like a newcomer when it wakes, and may then have to wait.
         message.reasons += not message.needs.ordered
-        message.ticket = message.ticket if message.needs.ordered else None
+        message.is_newcomer = not message.needs.ordered
         self._join([message], sleep=message.sleep)
 
     def _receive(self, pool, taken):
@@ -334,7 +337,6 @@ class World:
             return self._admit(pool, message, taken.token, taken)
         self.store.step(Step(aside=[taken.token]))
         message.reasons += 1
-        message.ticket = message.ticket or message.last_ticket
         self._set_aside(message)
 
     def _set_aside(self, message):
@@ -364,14 +366,14 @@ class World:
     @staticmethod
     def _arrival(message, **more):
         message.tell(message.wanted)
-        name = stored(message.needs).name
-        return Arrival(message.id, message.id, name, message.ticket, deadline=message.deadline, **more)
+        name, ticket = stored(message.needs).name, None if message.is_newcomer else message.ticket
+        return Arrival(message.id, message.id, name, ticket, deadline=message.deadline, **more)
 
     def _join(self, messages, sleep=None, if_blocked=False):
         arrivals = [self._arrival(each, sleep=sleep, if_blocked=if_blocked) for each in messages]
         needs, bodies = [stored(each.needs) for each in messages], [b"%d" % each.number for each in messages]
         for message, joined in zip(messages, self.store.join(arrivals, needs, bodies), strict=True):
-            message.ticket = message.last_ticket = joined.ticket
+            message.ticket = joined.ticket
             if joined.ticket:
                 self.rules.waits(message, sleep and self.clock.now + sleep)
         self._note_change()
@@ -381,15 +383,15 @@ class World:
         self._note_change()
         won = set(message.claims) if taken and taken.needs else ()
         arrival, needs = self._arrival(message), message.needs
-        if not (taken or needs.fair):
-            if grant := self.store.start(Start(token, needs.claims, TIME_LIMIT, needs.tenant, message.deadline)):
-                return self._start(pool, message, token, grant, is_taken=False)
+        start = Start(token, needs.claims, TIME_LIMIT, needs.tenant, message.deadline)
+        if needs.claims and not (taken or needs.fair) and (grant := self.store.start(start)):
+            return self._start(pool, message, token, grant, is_taken=False)
         wait_for = [claim.key for claim in needs.claims if claim.waits]
         reply = self.store.admit(token, arrival, stored(needs), list(pool.due_at), wait_for, b"%d" % message.number)
         if reply.answer == "start":
             return self._start(pool, message, token, reply.grant, bool(taken), won)
         if reply.answer == "waiting":
-            assert message.ticket in (None, reply.ticket), f"{message} lost its place"
+            assert arrival.ticket in (None, reply.ticket), f"{message} lost its place"
             message.ticket = reply.ticket
             return self.rules.waits(message)
         if reply.answer == "refused":
