@@ -1,7 +1,7 @@
 """The chart in the docs."""
 
 import matplotlib.pyplot as plt
-from backlogs import OLD, OURS, PEERS, REDIS, Load
+from backlogs import OURS, PEERS, REDIS, Load
 
 
 def bars(axes, title, values, form):
@@ -19,7 +19,7 @@ def draw(path, costs, backlogs):
     figure, ((first, second), (third, fourth)) = plt.subplots(2, 2, figsize=(10, 4), layout="constrained")
 
     def of(load, figure):
-        names = [name for name in (OURS, OLD, *PEERS) if (load, name, REDIS) in backlogs]
+        names = [name for name in (OURS, *PEERS) if (load, name, REDIS) in backlogs]
         return {name: getattr(backlogs[load, name, REDIS], figure) for name in names}
 
     rate, lock = Load(20, behind=3), Load(work=0.05, behind=3)

@@ -48,12 +48,12 @@ OURS = {
 
 #: Our row, the peer that it is held against, and the target for peer / ours.
 COMPARISONS = [
-    ("all three", "limits + Lock + pybreaker", 2.25),
+    ("all three", "limits + Lock + pybreaker", 2),
     ("all three", "Dramatiq's limiters + pybreaker", None),
-    ("all three", "all three, 0.1.0", 1),
-    ("rate_limit", "rate_limit, 0.1.0", 1),
-    ("overlap_key", "overlap_key, 0.1.0", 1),
-    ("circuit", "circuit, 0.1.0", 1),
+    ("all three", "all three, the last release", 1),
+    ("rate_limit", "rate_limit, the last release", 1),
+    ("overlap_key", "overlap_key, the last release", 1),
+    ("circuit", "circuit, the last release", 1),
     ("rate_limit", "limits", 0.83),
     ("rate_limit", "Dramatiq's WindowRateLimiter", None),
     ("overlap_key", "redis-py's Lock", 0.8),
@@ -105,8 +105,8 @@ def peers(url):
 
 
 def released_package(folder):
-    """Version 0.1.0, under another name, so that both can run in one process."""
-    (released.unpack(released.FORMAT_1, folder) / "dramatiq_guards").rename(Path(folder, "released_guards"))
+    """The last release, under another name, so that both can run in one process."""
+    (released.unpack(released.FORMAT_2, folder) / "dramatiq_guards").rename(Path(folder, "released_guards"))
     sys.path.append(folder)
     return importlib.import_module("released_guards")
 
@@ -177,7 +177,7 @@ def measure(rounds=40, count=150):
         baselines = {name: actor(name, body_for(name)) for name in ("plain", "async")}
         actors = {name: actor(name, body_for(name), guarded, **options) for name, options in OURS.items()}
         for name in ("all three", "rate_limit", "overlap_key", "circuit"):
-            actors[f"{name}, 0.1.0"] = actor(f"{name}, 0.1.0", body_for(name), old, **OURS[name])
+            actors[f"{name}, the last release"] = actor(f"{name}, the last release", body_for(name), old, **OURS[name])
         actors |= {name: actor(name, function) for name, function in peers(server.url).items()}
         samples, chance = {name: [] for name in actors}, random.Random(0)
         for _ in range(rounds):

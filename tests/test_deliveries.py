@@ -231,3 +231,19 @@ def test_aborts_and_barriers_outlast_a_long_wait(on_redis, redis_server, is_adde
     ours = (b"dramatiq:", b"{dramatiq-guards")
     lives = [client.pttl(key) for key in client.scan_iter() if not key.startswith(ours)]
     assert len(lives) >= 3 and min(lives) > 6 * DAY
+
+
+def test_a_lock_is_freed_when_another_middleware_stops_the_acknowledgement(on_redis):
+    class Refuses(dramatiq.Middleware):
+        def before_ack(self, broker, message):
+            if message.args == (0,):
+                raise dramatiq.middleware.MiddlewareError
+
+    app, ran = on_redis(), []
+    app.broker.add_middleware(Refuses(), before=dramatiq.middleware.AgeLimit)
+    job = dramatiq.actor(lambda number: ran.append(number), actor_name="job", overlap_key=True)
+    app.work()
+    job.send(0)
+    wait_until(lambda: ran)
+    job.send(1)
+    wait_until(lambda: ran == [0, 1], 20)

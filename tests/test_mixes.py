@@ -255,7 +255,6 @@ def test_a_pause_also_moves_aside_the_waiters_that_were_there_before_it(start):
         {"overlap_key": True, "overlap_release": lambda: DROP},
         {"exception_threshold": 3, "exception_backoff": "1s", "max_retries": 0},
     ],
-    ids=str,
 )
 def test_an_operators_pause_holds_every_message_at_no_cost(start, options):
     guards, attempts = start(), []
@@ -284,7 +283,7 @@ def test_a_flood_with_a_fair_key_and_no_guard_shares_the_threads(anywhere):
     for tenant in ["flood"] * 200 + ["other"]:
         job.send(tenant)
     app.work(threads=4)
-    wait_until(lambda: app.control.count() == 197)
+    wait_until(lambda: app.control.count() >= 193 and app.control.count(args={"tenant": "other"}))
     go.set()
     wait_until(lambda: len(ran) == 201)
     assert ran.index(("other", 1)) < 16 and ran.count(("flood", 1)) == 200

@@ -122,7 +122,6 @@ def test_a_pipelines_next_step_takes_its_place_when_it_is_sent(start):
         ({"overlap_release": DROP}, "overlap_release other than WAIT"),
         ({"rate_limit": "1/s", "rate_limit_release": "5s"}, "rate_limit_release other than WAIT"),
         ({"unique_key": True}, "unique_key"),
-        ({"overlap_key": None}, "overlap_key"),
     ],
     ids=str,
 )
@@ -130,6 +129,12 @@ def test_what_cannot_keep_an_order_is_refused_at_start_up(stub, options, cause):
     install(stub)
     with pytest.raises(ConfigurationError, match=cause):
         ordered([], **options)
+
+
+def test_it_needs_a_key(stub):
+    install(stub)
+    with pytest.raises(ConfigurationError, match="overlap_key"):
+        dramatiq.actor(lambda: None, overlap_ordered=True)
 
 
 def test_what_a_message_brings_is_refused_at_the_send(start):

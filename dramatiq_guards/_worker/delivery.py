@@ -306,6 +306,13 @@ def call_guarded(actor: Actor[..., Any], function: Call, args: tuple[Any, ...], 
     return delivery.run(function, args, kwargs)
 
 
+def free_locks_left() -> None:
+    """Another middleware can stop the acknowledgement before the gate has closed the delivery."""
+    if (delivery := current.get()) and delivery.job:
+        delivery.job.finish(with_ack=False)
+    current.set(None)
+
+
 def _should_retry(budget: SharedBudget, retries: int, exception: BaseException) -> bool:
     delivery = current.get()
     if delivery and delivery.job:

@@ -19,7 +19,7 @@ from .._dramatiq.expiring_records import lengthen_default_lives
 from .._dramatiq.sending import restore_if_resent
 from .._dramatiq.worker import check_shape, filter_worker_log
 from .._lines.placement import check_store
-from .delivery import Delivery, call_guarded, current, is_worth_logging
+from .delivery import Delivery, call_guarded, current, free_locks_left, is_worth_logging
 from .intake import take_in
 from .mistakes import likely_mistakes
 from .plan import AnyGuard, Plan
@@ -100,7 +100,7 @@ class Gate(Middleware):
             runtime = self.runtime
             intake = partial(take_in, runtime, self.plan_for)
             hooks = Hooks(runtime.heartbeat.beat_soon, lambda: bool(runtime.crowded) or self._has_fair_actor, intake)
-            runtime.add_worker(worker, hooks)
+            runtime.add_worker(worker, hooks, free_locks_left)
 
     def before_worker_shutdown(self, broker: Broker, worker: Worker) -> None:
         self.runtime.wind_down(worker)

@@ -211,7 +211,7 @@ class Job:
 
         With ``with_ack`` nothing waits for that, so a waiter's acknowledgement can go in the same step.
         """
-        if self.hold is Hold.NOTHING:
+        if self.hold is Hold.NOTHING or self.hold is Hold.FREED:
             return
         self.hold = Hold.FREED
         if not (ending := self._ending()):

@@ -59,9 +59,9 @@ class Runtime:
     def _threads(self) -> list[Background]:
         return [each for each in (self.review, self._copies, self._metrics, self.heartbeat, self._listener) if each]
 
-    def add_worker(self, worker: Worker, hooks: Hooks) -> None:
+    def add_worker(self, worker: Worker, hooks: Hooks, on_task_done: Callable[[], None]) -> None:
         line = Line(worker, self.placement, self.heartbeat)
-        self.work_queues[worker] = WorkQueue(line, self.heartbeat, worker.worker_threads)
+        self.work_queues[worker] = WorkQueue(line, self.heartbeat, worker.worker_threads, on_task_done)
         replace_work_queue(worker, self.work_queues[worker])
         if len(self.work_queues) > 1:
             return

@@ -4,6 +4,7 @@ import heapq
 import itertools
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
 from math import inf
@@ -29,7 +30,8 @@ _this_thread: ContextVar[_Thread] = ContextVar("dramatiq_guards_thread")
 class WorkQueue:
     """Stands in for a worker's ``work_queue``."""
 
-    def __init__(self, line: Line, heartbeat: Heartbeat, threads: int) -> None:
+    def __init__(self, line: Line, heartbeat: Heartbeat, threads: int, on_task_done: Callable[[], None]) -> None:
+        self._on_task_done = on_task_done
         self.line, self._heartbeat, self._threads = line, heartbeat, threads
         self._delivered: list[tuple[int, int, WorkItem]] = []
         self._numbers = itertools.count()
@@ -78,6 +80,7 @@ class WorkQueue:
 
     def task_done(self) -> None:
         thread = _this_thread.get(None)
+        self._on_task_done()
         self.activity += 1
         if thread and thread.taken:
             if thread.taken.finish:
