@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import dramatiq
+from dramatiq.brokers.redis import RedisBroker
 from dramatiq.middleware import CurrentMessage
 from support import wait_until
 
@@ -49,9 +50,11 @@ def test_format_1(on_redis, redis_server):
     assert (rare.key, rare.quotas[0].used) == ("@rare", 1)
 
 
-def test_format_1_of_a_message_that_waits_in_the_broker(on_redis):
+def test_format_1_of_a_message_that_waits_in_the_broker(on_redis, redis_server):
     app, ran = on_redis(waiting="broker"), []
     note = {"v": 1, "id": "AAAAAAAAAAAAAA", "ticket": 4458240000001, "free": 1, "error": "OSError: down"}
-    declare(ran)["hourly"].send_with_options(args=(1,), attempts=4, guards=note)
+    message = declare(ran)["hourly"].message_with_options(args=(1,), attempts=4, guards=note)
+    # The guards would take it for one that the user's code enqueues again.
+    RedisBroker(url=redis_server.url, middleware=[]).enqueue(message)
     app.work()
     assert wait_until(lambda: ran) == [("hourly", 1, 4)]

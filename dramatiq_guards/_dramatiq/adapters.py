@@ -9,7 +9,7 @@ from dramatiq import Broker, MessageProxy
 from dramatiq.middleware import Callbacks, GroupCallbacks, Pipelines, Retries
 from dramatiq.results import Results
 
-from .neighbours import callbacks_of, middleware_from
+from .neighbours import CALLBACKS, middleware_from
 from .sending import is_resending
 
 #: Set on a middleware whose hooks have been wrapped.
@@ -23,7 +23,10 @@ class Delivery(Protocol):
     @property
     def will_come_back(self) -> bool: ...
 
-    def postpone(self, call: Callable[[], object]) -> bool: ...
+    @property
+    def has_locks(self) -> bool: ...
+
+    def postpone(self, call: Callable[[], object]) -> None: ...
 
 
 #: Gives this thread's delivery.
@@ -61,11 +64,12 @@ def _after_the_locks(middleware: Any, hook: Callable[..., None], current: Curren
         options, of_actor = message.options, broker.get_actor(message.actor_name).options
         if isinstance(middleware, Results):
             return bool(options.get("store_results", of_actor.get("store_results", middleware.store_results)))
-        return bool(callbacks_of(options) or callbacks_of(of_actor))
+        return not (options.keys().isdisjoint(CALLBACKS) and of_actor.keys().isdisjoint(CALLBACKS))
 
     def postponing(broker: Broker, message: MessageProxy, **ending: Any) -> None:
-        delivery = current()
-        if not (delivery and goes_on(broker, message) and delivery.postpone(partial(hook, broker, message, **ending))):
+        if (delivery := current()) and delivery.has_locks and goes_on(broker, message):
+            delivery.postpone(partial(hook, broker, message, **ending))
+        else:
             hook(broker, message, **ending)
 
     return postponing

@@ -14,7 +14,7 @@ from .._config.values import LONGEST_DURATION
 
 _DEFAULT_TIME_LIMIT = 600_000
 #: The options by which Dramatiq, or dramatiq-workflow, sends another message when this one ends.
-_CALLBACKS = ("on_success", "on_failure", "pipe_target", "group_completion_uuid", "workflow_completion_callbacks")
+CALLBACKS = ("on_success", "on_failure", "pipe_target", "group_completion_uuid", "workflow_completion_callbacks")
 
 
 def middleware_from(broker: Broker, module: str, name: str) -> list[Any]:
@@ -24,7 +24,7 @@ def middleware_from(broker: Broker, module: str, name: str) -> list[Any]:
 
 
 def callbacks_of(options: Mapping[str, Any]) -> list[str]:
-    return [name for name in _CALLBACKS if options.get(name)]
+    return [name for name in CALLBACKS if options.get(name)]
 
 
 def has_prometheus(broker: Broker) -> bool:

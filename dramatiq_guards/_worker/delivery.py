@@ -124,7 +124,7 @@ class Delivery:
             self.phase = Phase.RUNNING
             return function(*args, **kwargs)
         except (Interrupt, RuntimeError) as error:
-            if self.job and self.job.has_leases:
+            if self.has_locks:
                 wait_for_cancelled_coroutine(error)
             raise
         finally:
@@ -155,6 +155,10 @@ class Delivery:
     def will_come_back(self) -> bool:
         return isinstance(self.outcome, Wait | Release | GiveBack)
 
+    @property
+    def has_locks(self) -> bool:
+        return self.job is not None and self.job.has_leases
+
     def should_retry(self, job: Job, budget: SharedBudget, retries: int, exception: BaseException) -> bool:
         if isinstance(self.outcome, Fail):
             return False
@@ -174,12 +178,9 @@ class Delivery:
         self.outcome, self.phase = Retried(retry, delay, copy_context()), Phase.ENDED
         return retry
 
-    def postpone(self, call: Callable[[], object]) -> bool:
-        """If the message has locks, keep this until they are freed. What goes on from the message may need them."""
-        if not (self.job and self.job.has_leases):
-            return False
+    def postpone(self, call: Callable[[], object]) -> None:
+        """Keep this until the locks are freed. What goes on from the message may need them."""
         self._postponed += (partial(copy_context().run, call),)
-        return True
 
     # Just before the acknowledgement, where no interrupt lands.
 

@@ -40,9 +40,8 @@ def wrap_enqueue(broker: Broker, gate_of: Callable[[Broker], Gate | None]) -> bo
         if delivery and delivery.job:
             if delivery.phase is Phase.RETRYING and message.message_id == delivery.message.message_id:
                 return delivery.hold_retry(delivery.job, message, delay)
-            if _is_notice_of_failure(message, delivery) and delivery.postpone(
-                partial(enqueue, message, *args, **keywords)
-            ):
+            if delivery.has_locks and _is_notice_of_failure(message, delivery):
+                delivery.postpone(partial(enqueue, message, *args, **keywords))
                 return message
             if isinstance(delivery.message, LineMessage):
                 delivery.message.note_send()
