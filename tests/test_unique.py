@@ -8,7 +8,7 @@ import dramatiq
 import pytest
 from dramatiq import group, pipeline
 from dramatiq.middleware import MiddlewareError
-from support import wait_until
+from support import released, wait_until
 from support.clocks import takes
 from support.proxy import Proxy
 from support.servers import RedisServer
@@ -608,3 +608,18 @@ def test_a_backlog_of_one_key_keeps_constant_state_that_then_goes_away(on_redis,
     settle_down(app, index, 1000)
     assert index.runs == [1000]
     wait_until(lambda: [key for key in client.keys("{dramatiq-guards}*") if client.pttl(key) == -1] == [])
+
+
+@pytest.mark.newest_only
+@pytest.mark.parametrize("worker_is_old", [False, True])
+def test_sends_collapse_across_this_release_and_the_last(fleet, worker_is_old):
+    workers = fleet("""
+        broker = make_broker()
+        index = dramatiq.actor(lambda version: record("run", version=version), actor_name="index", unique_key="one")
+    """)
+    old = workers.on_release(released.FORMAT_2)
+    for version, release in enumerate([old, {}, old, {}]):
+        workers.run(f"index.send({version})", **release)
+    workers.start(1, 1, **(old if worker_is_old else {}))
+    workers.wait_for("collapsed", 3)
+    assert [run["version"] for run in workers.wait_for("run")] == [3]
