@@ -2,15 +2,18 @@
 
 import re
 import threading
+import time
 from pathlib import Path
 
 import dramatiq
 import pytest
+import redis
 from support import wait_until
 from support.clocks import SteppedRedis
+from support.proxy import Proxy
 from support.servers import RedisServer
 
-from dramatiq_guards import Limit
+from dramatiq_guards import Limit, Limiter, LimitExceeded
 from dramatiq_guards._store import clients, scripts
 
 STORE_PAGE = (Path(__file__).parent.parent / "docs" / "store.md").read_text()
@@ -169,6 +172,72 @@ def test_without_channels_safety_copies_are_still_discarded(on_redis, store, mon
         job.send()
     app.broker.join("default", timeout=30_000)
     assert len(starts) == 4
+
+
+@pytest.mark.parametrize("command", ["PUBSUB", "SUBSCRIBE", "PUBLISH", "TIME", "EVALSHA"])
+def test_a_disabled_command_is_named_in_one_error_and_causes_no_stream_of_connections(
+    on_redis, cleanup, caplog, command
+):
+    store = cleanup.enter_context(RedisServer("--rename-command", command, ""))
+    app = on_redis(url=store.url)
+    job, starts = counting(rate_limit="9/s")
+    app.work(threads=1)
+    job.send()
+    wait_until(lambda: starts or app.count("store_error") > 1)
+    before = store.client.info()["total_connections_received"]
+    time.sleep(1.5)
+    assert store.client.info()["total_connections_received"] - before <= 3
+    (error,) = errors(caplog)
+    assert f"has the command {command} disabled" in error and bool(starts) == (command not in ("TIME", "EVALSHA"))
+
+
+@pytest.mark.parametrize("on_store_error", ["hold", "run"])
+@pytest.mark.parametrize("query, idle", [("health_check_interval=1", 2), ("", 60)])
+def test_a_caller_reconnects_after_a_proxy_has_silently_dropped_its_connection(
+    on_redis, store, monkeypatch, on_store_error, query, idle
+):
+    with Proxy(store.port) as proxy:
+        url = f"{proxy.url}?socket_timeout=1&{query}"
+        app = on_redis(url=url, limiters={"crm": "1/hour"}, on_store_error=on_store_error)
+        Limiter("crm").acquire(timeout=0)
+        proxy.drop_silently()
+        if query:
+            time.sleep(idle)
+        else:
+            monotonic = time.monotonic
+            monkeypatch.setattr(time, "monotonic", lambda: monotonic() + idle)
+        with pytest.raises(LimitExceeded):
+            Limiter("crm").acquire(timeout=0)
+        assert app.count("store_error") == 0
+
+
+def test_a_worker_subscribes_again_after_a_proxy_has_silently_dropped_its_connections(on_redis, store, monkeypatch):
+    monkeypatch.setattr("dramatiq_guards._store.subscription._QUIET_SECONDS", 0.5, raising=False)
+    with Proxy(store.port) as proxy:
+        app = on_redis(url=f"{proxy.url}?socket_timeout=1")
+        app.work()
+        (first,) = store.client.client_list(_type="pubsub")
+        proxy.drop_silently()
+        wait_until(lambda: any(each["id"] != first["id"] for each in store.client.client_list(_type="pubsub")))
+        app.stop()
+
+
+@pytest.mark.parametrize("protocol", [2, 3])
+def test_with_a_client_that_decodes_replies_all_of_a_burst_of_news_is_heard(on_redis, store, protocol):
+    app = on_redis(client=redis.Redis("127.0.0.1", store.port, decode_responses=True, protocol=protocol))
+    job, _ = counting(rate_limit="1/s")
+    app.control.pause("@job")
+    app.work()
+    for _ in range(10):
+        job.send()
+    wait_until(lambda: app.control.count() == 10)
+    # This follows the safety copies through the delay queue, and gives their keeper time to ask about them.
+    last = dramatiq.actor(lambda: None, actor_name="last")
+    last.send_with_options(delay=500)
+    wait_until(lambda: "last" in app.pickups)
+    app.control.purge("@job")
+    # Only the news tells the keeper to discard them.
+    app.broker.join("default", timeout=10_000)
 
 
 def test_a_server_that_is_too_old_is_named_and_never_written_to(on_redis, store, caplog, monkeypatch):

@@ -13,6 +13,7 @@ Client = redis.Redis | redis.RedisCluster
 OLDEST_VERSION = (6, 2)
 
 _DENIED = re.compile(r"NOPERM|no permissions|can't run this command|can't access|ACL failure", re.IGNORECASE)
+_UNKNOWN = re.compile(r"unknown (?:redis |valkey |sub)?command(?: ['`](\w+))?", re.IGNORECASE)
 _NAMED_COMMAND = re.compile(r"run the '([\w|]+)' command")
 _CALLED_COMMAND = re.compile(r"redis\.call\('(\w+)'")
 _parse_info = redis.Redis().response_callbacks["INFO"]
@@ -118,14 +119,22 @@ def pattern_for(prefix: str) -> str:
     return re.sub(r"[*?\[\]\\]", r"\\\g<0>", prefix) + "*"
 
 
-def missing_right(error: str, prefix: str, failed_line: str = "") -> str | None:
-    """The ACL rule that an error asks for. Before 7.2, only a script's line tells which command Redis refused."""
+def is_refusal(error: str) -> bool:
+    return bool(_UNKNOWN.search(error) or _DENIED.search(error))
+
+
+def what_is_refused(error: str, prefix: str, failed_line: str = "") -> str | None:
+    """A sentence that names a missing right or command. Often only a script's line tells which command it is."""
+    called = _CALLED_COMMAND.findall(failed_line)
+    if unknown := _UNKNOWN.search(error):
+        # The error itself may quote a message's arguments.
+        return f"The guards' store has the command {(unknown[1] or ' or '.join(called)).upper()} disabled."
     if not _DENIED.search(error):
         return None
     if command := _NAMED_COMMAND.search(error):
-        return f"+{command[1].lower()}"
-    if "channel" in error:
-        return f"&{pattern_for(prefix)}"
-    if "key" in error:
-        return f"~{pattern_for(prefix)}"
-    return " ".join(f"+{command.lower()}" for command in _CALLED_COMMAND.findall(failed_line)) or None
+        right = f"+{command[1].lower()}"
+    elif "channel" in error or "key" in error:
+        right = ("&" if "channel" in error else "~") + pattern_for(prefix)
+    else:
+        right = " ".join(f"+{each.lower()}" for each in called)
+    return f"The user of the guards' store lacks the ACL right {right}. Redis says: {error}." if right else None

@@ -6,18 +6,21 @@ with our reply unread. Ours is reused only after a whole exchange.
 
 import os
 import secrets
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import redis
 from redis.exceptions import MovedError, NoScriptError, RedisClusterException
 
-from .clients import Client, inspect
+from .clients import Client, inspect, is_refusal
 from .failover import TIMEOUT_SECONDS, Replicas, SentinelPrimary, Server, primary_of, server_of
 from .scripts import Script
 
 REDIS_ERRORS = (redis.RedisError, RedisClusterException, OSError)
 _WORTH_REPEATING = (redis.ConnectionError, redis.ReadOnlyError, MovedError)
+#: A proxy or a NAT may drop a connection that is idle for a minute, and tell neither end.
+_LONGEST_IDLE_SECONDS = 30
 
 
 class Sender:
@@ -27,6 +30,17 @@ class Sender:
         self.connection: Any = None
         self._name = secrets.token_urlsafe(9).encode()
         self.number = self._evaluated = 0
+        self.used_at = 0.0
+
+    def is_usable(self) -> bool:
+        if time.monotonic() - self.used_at > _LONGEST_IDLE_SECONDS:
+            return False
+        try:
+            # This does something only if the user's client has a health_check_interval.
+            self.connection.check_health()
+        except REDIS_ERRORS:
+            return False
+        return True
 
     def disconnect(self) -> None:
         connection, self.connection = self.connection, None
@@ -88,6 +102,10 @@ class Connections:
                 self._doubt()
                 reply = self._evaluate(sender, script, process, request, bodies)
         except BaseException as error:
+            if isinstance(error, redis.ResponseError) and is_refusal(str(error)) and self._is_inspected:
+                # The exchange is whole, and a new connection would be refused the same.
+                self._idle.append(sender)
+                raise
             sender.disconnect()
             if isinstance(error, REDIS_ERRORS):
                 self._doubt()
@@ -96,8 +114,13 @@ class Connections:
         return reply
 
     def _evaluate(self, sender: Sender, script: Script, process: bytes, request: bytes, bodies: Sequence[bytes]) -> Any:
+        if sender.connection and not sender.is_usable():
+            # The others have been idle for longer.
+            sender.disconnect()
+            self._drop_idle()
         if not sender.connection:
             self._connect(sender)
+        sender.used_at = time.monotonic()
         reply = sender.evaluate(script, self._prefix, process, request, bodies)
         if self._has_sentinel or self.has_only_copies:
             server = server_of(sender.connection)
@@ -119,6 +142,10 @@ class Connections:
         self.close()
 
     def close(self) -> None:
-        idle, self._idle, self._is_inspected = self._idle, [], False
+        self._is_inspected = False
+        self._drop_idle()
+
+    def _drop_idle(self) -> None:
+        idle, self._idle = self._idle, []
         for sender in idle:
             sender.disconnect()

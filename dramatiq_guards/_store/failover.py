@@ -33,12 +33,13 @@ def server_of(connection: Any) -> Server:
     return getattr(connection, "host", ""), getattr(connection, "port", 0)
 
 
-def _impatient(settings: dict[str, Any], longest_timeout: float) -> dict[str, Any]:
+def _own_settings(settings: dict[str, Any], longest_timeout: float) -> dict[str, Any]:
     timeouts = {
         name: min(max(settings.get(name) or TIMEOUT_SECONDS, _SHORTEST_TIMEOUT), longest_timeout)
         for name in ("socket_timeout", "socket_connect_timeout")
     }
-    return settings | timeouts | {"retry": Retry(NoBackoff(), 0)}
+    # hiredis decodes what it reads ahead, even if the next read asks for bytes.
+    return settings | timeouts | {"retry": Retry(NoBackoff(), 0), "decode_responses": False, "encoding": "utf-8"}
 
 
 class Primary:
@@ -57,7 +58,7 @@ class Primary:
 
     def _unconnected(self, client: Any) -> Any:
         pool = client.connection_pool
-        return pool.connection_class(**_impatient(pool.connection_kwargs, self._longest_timeout))
+        return pool.connection_class(**_own_settings(pool.connection_kwargs, self._longest_timeout))
 
 
 class ClusterPrimary(Primary):
@@ -129,7 +130,7 @@ class SentinelPrimary(Primary):
     def _ask(self, address: dict[str, Any]) -> list[_Opinion]:
         pool = self._client.connection_pool
         manager = pool.sentinel_manager
-        sentinel: Any = redis.Redis(address["host"], address["port"], **_impatient(manager.sentinel_kwargs, 1))
+        sentinel: Any = redis.Redis(address["host"], address["port"], **_own_settings(manager.sentinel_kwargs, 1))
         with sentinel:
             state = sentinel.sentinel_masters().get(pool.service_name)
             if not state or state["num-other-sentinels"] < manager.min_other_sentinels:
@@ -140,7 +141,7 @@ class SentinelPrimary(Primary):
             # The list has the former primary until every other replica has followed the new one.
             with suppress(redis.ResponseError):
                 host, port = sentinel.execute_command("SENTINEL", "GET-MASTER-ADDR-BY-NAME", pool.service_name)
-                primary = (host.decode() if isinstance(host, bytes) else host, int(port))
+                primary = (host.decode(), int(port))
             return [_Opinion(int(state["config-epoch"]), primary, listed)]
 
 

@@ -9,7 +9,7 @@ import msgspec
 import redis
 
 from .._config.errors import ScriptError, StoreError
-from .clients import Client, missing_right
+from .clients import Client, what_is_refused
 from .connection import REDIS_ERRORS, Connections
 from .health import Health
 from .scripts import Script, script
@@ -68,8 +68,8 @@ class Runner:
 
     def _explained(self, cause: Exception, source: Script) -> StoreError:
         text = source.located(str(cause))
-        if right := missing_right(text, self.prefix, source.failed_line(str(cause))):
-            return StoreError(f"The store's user lacks the ACL right {right}. Redis says: {text}")
+        if refusal := what_is_refused(text, self.prefix, source.failed_line(str(cause))):
+            return StoreError(refusal)
         if type(cause) is redis.ResponseError and text != str(cause) and not _SERVER_FAULT.search(text):
             self.connections.on_problem(f"A script of the guards failed: {text}")
             return ScriptError(text)

@@ -9,7 +9,7 @@ import redis
 
 from .._config.errors import StoreError
 from .background import Background
-from .clients import missing_right
+from .clients import what_is_refused
 from .connection import REDIS_ERRORS
 from .failover import server_of
 from .runner import FORMAT, Runner
@@ -17,13 +17,15 @@ from .runner import FORMAT, Runner
 #: How long a refusal stands before the store is asked again.
 _REFUSED_SECONDS = 5
 _LISTEN_SECONDS = 0.2
+#: A proxy may drop a quiet connection and tell neither end. So one is pinged after this long, and must answer.
+_QUIET_SECONDS = 10
 
 
 class Subscription:
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         self._connection: Any = None
-        self._refused_at = float("-inf")
+        self._refused_at = self._pinged_at = self._heard_at = float("-inf")
 
     def read(self, seconds: float) -> tuple[str, str] | None:
         """The next piece of news and its subject. After a connection is made, the news is "missed"."""
@@ -35,9 +37,12 @@ class Subscription:
                     time.sleep(seconds)
                     return None
                 self._subscribe()
+                self._heard_at = time.monotonic()
                 return "missed", ""
             if not self._connection.can_read(seconds):
+                self._check_silence()
                 return None
+            self._heard_at = time.monotonic()
             reply = self._connection.read_response(disable_decoding=True, push_request=True)
         except REDIS_ERRORS as cause:
             self.close()
@@ -46,6 +51,14 @@ class Subscription:
             return None
         news, _, subject = reply[2].decode().partition(" ")
         return news, subject
+
+    def _check_silence(self) -> None:
+        if time.monotonic() - max(self._heard_at, self._pinged_at) < _QUIET_SECONDS:
+            return
+        if self._pinged_at > self._heard_at:
+            return self.close()
+        self._pinged_at = time.monotonic()
+        self.interrupt()
 
     def _subscribe(self) -> None:
         prefix = f"{self._runner.prefix}v{FORMAT}:"
@@ -57,16 +70,16 @@ class Subscription:
             try:
                 connection.read_response(disable_decoding=True, push_request=True)
             except redis.ResponseError as error:
-                if not (right := missing_right(str(error), self._runner.prefix)):
+                if not (refusal := what_is_refused(str(error), self._runner.prefix)):
                     raise
-                return self._go_without(right)
+                return self._go_without(refusal)
 
-    def _go_without(self, right: str) -> None:
+    def _go_without(self, refusal: str) -> None:
         self.close()
         self._refused_at = time.monotonic()
         self._runner.connections.on_problem(
-            f"The user of the guards' store lacks the ACL right {right}. Until it has that, waiting messages may "
-            "start a second late, and a worker that stalls for a whole lease loses its locks."
+            f"{refusal} Until that changes, waiting messages may start a second late, and a worker that stalls for a "
+            "whole lease loses its locks."
         )
 
     def interrupt(self) -> None:

@@ -19,7 +19,13 @@ class Proxy(socketserver.ThreadingTCPServer):
         self.loses_reply = lambda request: False
         #: Given a reply, for how many seconds it is held back.
         self.delay_of_reply = lambda reply: 0
+        self.relays = []
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def drop_silently(self):
+        """Its connections so far carry nothing more, and neither end is told."""
+        for relay in self.relays:
+            relay.is_dropped = True
 
     def __exit__(self, *exception):
         self.shutdown()
@@ -29,9 +35,12 @@ class Proxy(socketserver.ThreadingTCPServer):
 class _Relay(socketserver.BaseRequestHandler):
     def handle(self):
         with socket.create_connection(self.server.upstream) as redis, contextlib.suppress(OSError):
-            self.losing = False
+            self.losing = self.is_dropped = False
+            self.server.relays.append(self)
             threading.Thread(target=self._replies, args=(redis,), daemon=True).start()
             while request := self.request.recv(1 << 20):
+                if self.is_dropped:
+                    continue
                 if b"EVALSHA" in request:
                     self.server.requests.append(request)
                     self.losing = self.server.loses_reply(request)
@@ -41,5 +50,6 @@ class _Relay(socketserver.BaseRequestHandler):
         with contextlib.suppress(OSError):
             while (reply := redis.recv(1 << 20)) and not self.losing:
                 time.sleep(self.server.delay_of_reply(reply))
-                self.request.sendall(reply)
+                if not self.is_dropped:
+                    self.request.sendall(reply)
             self.request.shutdown(socket.SHUT_RDWR)
