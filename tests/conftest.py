@@ -10,7 +10,7 @@ from dramatiq.brokers.stub import StubBroker
 from dramatiq.results import Results
 from dramatiq.results.backends import StubBackend
 from support.fleet import Fleet
-from support.servers import RedisServer
+from support.servers import RabbitServer, RedisServer
 
 from dramatiq_guards import Control, install
 from dramatiq_guards.testing import GuardTester
@@ -59,6 +59,12 @@ def redis_server(cleanup):
 def module_redis():
     """One server for a file's tests, which empty it."""
     with RedisServer() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def rabbit():
+    with RabbitServer() as server:
         yield server
 
 
@@ -119,7 +125,7 @@ class App(dramatiq.Middleware):
         self.dead.append(message)
 
     def work(self, threads=4, **options):
-        self._workers.append(worker := Worker(self.broker, worker_threads=threads, worker_timeout=20, **options))
+        self._workers.append(worker := Worker(self.broker, worker_threads=threads, **{"worker_timeout": 20} | options))
         if threads == 1:
             # Dramatiq 1.17 shuffles the messages that a worker has prefetched.
             worker.queue_prefetch = 1

@@ -7,15 +7,8 @@ from pathlib import Path
 
 import pytest
 from support import chaos, most_at_once, most_in_window, tenants, wait_until
-from support.servers import RabbitServer
 
 pytestmark = pytest.mark.rabbitmq
-
-
-@pytest.fixture(scope="module")
-def rabbit():
-    with RabbitServer() as server:
-        yield server
 
 
 @pytest.fixture

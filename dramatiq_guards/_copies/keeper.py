@@ -8,7 +8,7 @@ store has lost the waiter, the copy is sent on to its queue.
 import math
 import time
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -17,9 +17,9 @@ from dramatiq.common import q_name
 
 from .._config.errors import StoreError
 from .._config.schema import NOTE
-from .._dramatiq.brokers import ack_all, has_delay_queue
+from .._dramatiq.brokers import ack_all, nears_delivery_limit, resend_all
 from .._dramatiq.note import Note, note_of, with_note
-from .._dramatiq.sending import BROKER_ERRORS, LONGEST_DELAY, resend
+from .._dramatiq.sending import LONGEST_DELAY, broker_errors, has_delay_queue, resend
 from .._lines.placement import Placement
 from .._lines.requests import Copy
 from .._lines.routes import broker_prefix
@@ -34,10 +34,10 @@ _EARLY_NEWS_KEPT = 10_000
 
 
 def delay_of_copy(broker: Broker, queue_name: str, expected_wait: int | None) -> int:
-    """A broker with no delay queue returns a copy only when its delay ends, and counts that in whole seconds."""
+    """A broker with no delay queue returns a copy only when its delay ends."""
     if has_delay_queue(broker, queue_name):
         return LONGEST_DELAY
-    return min(max(math.ceil((expected_wait or 0) / 1000), 1) * 1000, LONGEST_DELAY)
+    return min(max(expected_wait or 0, 1000), LONGEST_DELAY)
 
 
 class _Kept(NamedTuple):
@@ -63,6 +63,8 @@ class Copies(Background):
         # All of these go by origin.
         self._kept: dict[str, _Kept] = {}
         self._to_ask: deque[str] = deque()
+        #: Those that must not be held: they fill a plain queue's prefetch, or their broker counts their deliveries.
+        self._overdue: set[str] = set()
         #: The store's news of waiters that have ended, and what is left of it after looking among the kept copies.
         self._spent: deque[str] = deque()
         self._spent_early: OrderedDict[str, None] = OrderedDict()
@@ -83,7 +85,9 @@ class Copies(Background):
             return False
         kept = _Kept(message, consumer)
         earlier = self._kept.setdefault(note["id"], kept)
-        if earlier is not kept and not _is_redelivery(message, earlier.message):
+        if earlier is kept and (options.get("eta", 0) <= _now() or nears_delivery_limit(consumer)):
+            self._overdue.add(note["id"])
+        elif earlier is not kept and not _is_redelivery(message, earlier.message):
             # One copy is enough.
             consumer.ack(message)
         self.ask_about(note["id"])
@@ -93,14 +97,14 @@ class Copies(Background):
         """The consumer is closing, so its copies go back to the broker."""
         with self.stepping:
             # The connection may be closing because it broke.
-            with suppress(*BROKER_ERRORS):
+            with suppress(*broker_errors()):
                 self._discard_spent()
             its_own = {origin: kept.message for origin, kept in self._kept.copy().items() if kept.consumer is consumer}
             # If a Redis broker is down, it still counts them as this process's, which can acknowledge them later.
-            with suppress(*BROKER_ERRORS):
+            with suppress(*broker_errors()):
                 consumer.requeue(list(its_own.values()))
                 for origin in its_own:
-                    del self._kept[origin]
+                    self._forget(origin)
 
     def ask_about(self, origin: str) -> None:
         self._to_ask.append(origin)
@@ -116,6 +120,7 @@ class Copies(Background):
         self.wake()
 
     def step(self) -> float:
+        outages: tuple[type[Exception], ...] = (StoreError, *broker_errors())
         try:
             self._discard_spent()
             if not 0 < self._next_round - time.monotonic() <= _RETRY_SECONDS:
@@ -123,15 +128,20 @@ class Copies(Background):
                 self._to_ask.extend(self._ask_again)
                 self._ask_again = []
                 self._renew_delays()
-            if self._store.health.error or not self._may_ask():
+            if (health := self._store.health).error:
+                # The longer an outage has lasted, the less often these come round.
+                lasted = time.monotonic() - (health.outage_began or 0)
+                self._delay_again(list(self._overdue)[:_COPIES_A_SCRIPT], int(lasted * 1000))
+                return 0 if self._overdue or not self._next_round else _RETRY_SECONDS
+            if not self._may_ask():
                 return _RETRY_SECONDS
             self._ask()
-        except (StoreError, *BROKER_ERRORS):
+        except outages:
             time.sleep(_RETRY_SECONDS)
             return 0
         if len(self._to_ask) < _COPIES_A_SCRIPT and not self.stopping:
             time.sleep(_GATHER_SECONDS)
-        return 0 if self._to_ask or self._discarded else _RETRY_SECONDS
+        return 0 if self._to_ask or self._discarded or not self._next_round else _RETRY_SECONDS
 
     def _discard_spent(self) -> None:
         origins = [self._spent.popleft() for _ in range(len(self._spent))]
@@ -154,31 +164,36 @@ class Copies(Background):
             copies = [Copy(note_of(self._kept[each].message.options).get("copy_of", each), each) for each in origins]
             fates = self._store.keep(self._broker_prefix, copies, discarded)
             del self._discarded[: len(discarded)]
-            spent = []
+            by_fate = defaultdict[str, list[str]](list)
             for origin, fate in zip(origins, fates, strict=True):
-                if fate == "discard" or origin in self._spent_early:
-                    spent.append(origin)
-                elif fate == "send":
-                    self._send_on(origin)
-                elif fate == "ask":
-                    self._ask_again.append(origin)
-                elif "eta" not in self._kept[origin].message.options:
-                    self._delay_again(origin)
-            self._discard(spent)
+                by_fate["discard" if origin in self._spent_early else fate].append(origin)
+            self._discard(by_fate["discard"])
+            for origin in by_fate["send"]:
+                self._send_on(origin)
+            self._ask_again += by_fate["ask"]
+            self._delay_again([origin for origin in by_fate["ask"] if origin in self._overdue], 0)
+            self._delay_again([origin for origin in by_fate["keep"] if origin in self._overdue])
         except BaseException:
             self._to_ask.extend(origins)
             raise
 
-    def _discard(self, origins: list[str]) -> None:
+    def _forget(self, origin: str) -> _Kept:
+        self._overdue.discard(origin)
+        return self._kept.pop(origin)
+
+    def _acknowledge(self, copies: Iterable[_Kept]) -> None:
         by_consumer = defaultdict(list)
+        for message, consumer in copies:
+            by_consumer[consumer].append(message)
+        for consumer, messages in by_consumer.items():
+            ack_all(self._broker, consumer, messages)
+
+    def _discard(self, origins: list[str]) -> None:
+        self._acknowledge(self._kept[origin] for origin in origins)
         for origin in origins:
-            by_consumer[self._kept[origin].consumer].append(origin)
-        for consumer, its_own in by_consumer.items():
-            ack_all(self._broker, consumer, [self._kept[origin].message for origin in its_own])
-            for origin in its_own:
-                del self._kept[origin]
-                self._spent_early.pop(origin, None)
-            self._discarded += its_own
+            self._forget(origin)
+            self._spent_early.pop(origin, None)
+        self._discarded += origins
 
     def _as_sent(self, origin: str) -> tuple[Message[Any], Note]:
         kept = self._kept[origin].message
@@ -196,26 +211,34 @@ class Copies(Background):
         if is_copy:
             # Should the acknowledgement fail, the store must not have it sent again.
             self._discarded.append(origin)
-        kept = self._kept[origin]
-        kept.consumer.ack(kept.message)
-        del self._kept[origin]
+        self._acknowledge([self._kept[origin]])
+        self._forget(origin)
 
-    def _delay_again(self, origin: str) -> None:
-        message, note = self._as_sent(origin)
-        # With no better estimate, what has waited long will wait about as long again.
-        wait = note["wakes_at"] - _now() if "wakes_at" in note else (_now() - message.message_timestamp) // 2
-        kept = self._kept.pop(origin)
+    def _delay_again(self, origins: list[str], wait: int | None = None) -> None:
+        """Replace copies with new ones. ``wait`` matters only to a broker with no delay queue."""
+        self._overdue.difference_update(origin for origin in origins if origin not in self._kept)
+        renewals = {origin: self._renewal(origin, wait) for origin in origins if origin in self._kept}
+        # A new copy may arrive at once, and must not be taken for one too many.
+        old = {origin: self._forget(origin) for origin in renewals}
         try:
-            resend(self._broker, message, delay_of_copy(self._broker, message.queue_name, wait))
+            resend_all(self._broker, list(renewals.values()), keeps_trying=False)
         except BaseException:
-            self._kept[origin] = kept
+            self._overdue.update(old)
+            self._to_ask.extend(old)
+            self._acknowledge([kept for origin, kept in old.items() if self._kept.setdefault(origin, kept) is not kept])
             raise
-        kept.consumer.ack(kept.message)
+        self._acknowledge(old.values())
+
+    def _renewal(self, origin: str, wait: int | None) -> tuple[Message[Any], int]:
+        message, note = self._as_sent(origin)
+        if wait is None:
+            # With no better estimate, what has waited long will wait about as long again.
+            wait = note["wakes_at"] - _now() if "wakes_at" in note else (_now() - message.message_timestamp) // 2
+        return message, delay_of_copy(self._broker, message.queue_name, wait)
 
     def _renew_delays(self) -> None:
         """RabbitMQ must not see a message held for long. Copies are in the order of their arrival."""
-        now = _now()
-        for origin in list(self._kept)[: 10 * _COPIES_A_SCRIPT]:
-            if self._kept[origin].message.options.get("eta", math.inf) <= now:
-                self._delay_again(origin)
-                self._next_round = 0
+        now, oldest = _now(), list(self._kept)[: 10 * _COPIES_A_SCRIPT]
+        if due := [origin for origin in oldest if self._kept[origin].message.options.get("eta", math.inf) <= now]:
+            self._delay_again(due[:_COPIES_A_SCRIPT])
+            self._next_round = 0

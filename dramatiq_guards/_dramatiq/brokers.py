@@ -1,26 +1,29 @@
 """What differs from one kind of broker to another."""
 
+import base64
 import sys
 import time
 import uuid
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from dramatiq import Broker, Message, MessageProxy
+from dramatiq import Broker, Consumer, Message, MessageProxy
 from dramatiq.brokers.redis import RedisBroker
 from dramatiq.brokers.stub import StubBroker
-from dramatiq.common import dq_name, xq_name
+from dramatiq.common import xq_name
 from dramatiq.errors import ConnectionClosed
 
 from .._config.events import logger
-from .._store.connection import REDIS_ERRORS
-from .sending import BROKER_ERRORS, resend
+from .sending import LONGEST_DELAY, broker_errors, is_a, resend
 
 #: Marks a message that has failed for good, on a broker whose dead letters can only be reached by a nack.
 DEAD = "guards_dead"
 
 RETRY_SECONDS = 0.25
+#: AMQP has 16 bits for it.
+_LARGEST_PREFETCH = 65_535
 
 # What a RedisBroker's own script does for one message.
 _ACK_ALL = """
@@ -31,8 +34,21 @@ end
 
 
 def is_rabbitmq(broker: Broker) -> bool:
-    # Importing it would need pika.
-    return isinstance(broker, getattr(sys.modules.get("dramatiq.brokers.rabbitmq"), "RabbitmqBroker", ()))
+    return is_a(broker, "dramatiq.brokers.rabbitmq", "RabbitmqBroker")
+
+
+def _is_kombu(broker: Broker) -> bool:
+    return is_a(broker, "dramatiq_kombu_broker", "KombuBroker")
+
+
+def why_no_copies(broker: Any) -> str | None:
+    """What keeps a broker from holding safety copies."""
+    if is_a(broker, "dramatiq_pg", "PostgresBroker"):
+        return "it has one row for a message, so a copy and a retry would overwrite each other"
+    longest = broker.topology.max_delay_time if _is_kombu(broker) else None
+    if longest is not None and longest.total_seconds() * 1000 < LONGEST_DELAY:
+        return "its max_delay_time is under 15 minutes"
+    return None
 
 
 def rabbitmq_address(broker: Any) -> str | None:
@@ -40,11 +56,6 @@ def rabbitmq_address(broker: Any) -> str | None:
         return None
     hosts = broker.parameters if isinstance(broker.parameters, list) else [broker.parameters]
     return min(f"{each.host.replace('localhost', '127.0.0.1')}:{each.port}/{each.virtual_host}" for each in hosts)
-
-
-def has_delay_queue(broker: Broker, queue_name: str) -> bool:
-    """Whether workers hold its delayed messages. Otherwise they see one only when its delay has ended."""
-    return dq_name(queue_name) in broker.get_declared_delay_queues()
 
 
 def confirm_deliveries(broker: Any) -> None:
@@ -56,22 +67,61 @@ def confirm_deliveries(broker: Any) -> None:
 def dead_letter(broker: Any, message: MessageProxy) -> None:
     """Put a message where a nack would. A ``ConnectionClosed`` makes Dramatiq try again."""
     letter, queue_name = message._message, message.queue_name
-    if isinstance(broker, StubBroker):
-        # Dramatiq clears the exception of the proxy that it ran, and the stub's `join` raises it.
-        kept = MessageProxy(letter)
-        kept.failed, kept._exception = True, message._exception
-        broker.dead_letters_by_queue[queue_name].append(kept)
-    elif isinstance(broker, RedisBroker):
-        name, letter_id = f"{broker.namespace}:{xq_name(queue_name)}", str(uuid.uuid4())
-        try:
+    try:
+        if isinstance(broker, StubBroker):
+            # Dramatiq clears the exception of the proxy that it ran, and the stub's `join` raises it.
+            kept = MessageProxy(letter)
+            kept.failed, kept._exception = True, message._exception
+            broker.dead_letters_by_queue[queue_name].append(kept)
+        elif isinstance(broker, RedisBroker):
+            name, letter_id = f"{broker.namespace}:{xq_name(queue_name)}", str(uuid.uuid4())
             broker.client.hset(f"{name}.msgs", letter_id, letter.copy(options={"redis_message_id": letter_id}).encode())
             broker.client.zadd(name, {letter_id: int(time.time() * 1000)})
-        except REDIS_ERRORS as error:
-            raise ConnectionClosed(error) from None
-    elif is_rabbitmq(broker):
-        _publish(broker, xq_name(queue_name), letter.encode())
-    else:
-        resend(broker, letter.copy(options={DEAD: True}))
+        elif is_rabbitmq(broker):
+            _publish(broker, xq_name(queue_name), letter.encode())
+        elif _is_kombu(broker):
+            broker._enqueue_message(broker.topology.get_dead_letter_queue_name(queue_name), letter)
+        elif is_a(broker, "dramatiq_sqs", "SQSBroker") and hasattr(broker, "dead_letter_queues"):
+            if broker.dead_letter:
+                broker.dead_letter_queues[queue_name].send_message(
+                    MessageBody=base64.b64encode(letter.encode()).decode()
+                )
+        else:
+            resend(broker, letter.copy(options={DEAD: True}))
+    except broker_errors() as error:
+        raise ConnectionClosed(error) from None
+
+
+def consume_all(broker: Broker, consume: Callable[..., Any], queue_name: str, prefetch: int, timeout: int) -> Consumer:
+    """A consumer that goes on delivering, however many of its messages are unacknowledged."""
+    if not is_rabbitmq(broker):
+        prefetch = sys.maxsize if isinstance(broker, RedisBroker | StubBroker) else _LARGEST_PREFETCH
+    consumer: Consumer = consume(queue_name=queue_name, prefetch=prefetch, timeout=timeout)
+    if is_rabbitmq(broker):
+        vars(consumer)["iterator"] = _all_deliveries(consumer, queue_name, prefetch, timeout / 1000)
+    return consumer
+
+
+def _all_deliveries(consumer: Any, queue_name: str, prefetch: int, timeout: float) -> Iterator[tuple[Any, ...]]:
+    """A quorum queue has no unlimited prefetch. But each subscription of a channel has a prefetch of its own."""
+    channel, room, arrived = consumer.channel, 0, deque[tuple[Any, ...]]()
+    # A subscription ends if its queue is deleted or its channel closed. Dramatiq then makes a new consumer.
+    while not room or channel.consumer_tags:
+        if len(consumer.known_tags) >= room:
+            more = min(max(room, prefetch, 1), _LARGEST_PREFETCH)
+            channel.basic_qos(prefetch_count=more)
+            channel.basic_consume(queue_name, lambda _, *delivery: arrived.append(delivery))
+            room += more
+        if not arrived:
+            consumer.connection.process_data_events(timeout)
+        method, properties, body = arrived.popleft() if arrived else (None, None, None)
+        consumer.earlier_deliveries = (properties and properties.headers or {}).get("x-delivery-count", 0)
+        yield method, properties, body
+
+
+def nears_delivery_limit(consumer: Consumer) -> bool:
+    """Of the message that it has just given. A quorum queue dead-letters one that has come back too often."""
+    return bool(getattr(consumer, "earlier_deliveries", 0))
 
 
 def prefetched(broker: Broker, consumer: Any) -> int:
@@ -82,7 +132,7 @@ def prefetched(broker: Broker, consumer: Any) -> int:
 
 
 def ack_all(broker: Broker, consumer: Any, messages: Sequence[MessageProxy]) -> None:
-    """Acknowledge one consumer's messages, with no hooks. After one of ``BROKER_ERRORS`` it can be called again."""
+    """Acknowledge one consumer's messages, with no hooks. After one of ``broker_errors`` it can be called again."""
     if isinstance(broker, RedisBroker) and type(consumer).__module__ == RedisBroker.__module__ and len(messages) > 1:
         space, queue_name = broker.namespace, consumer.queue_name
         keys = [f"{space}:__acks__.{broker.broker_id}.{queue_name}", f"{space}:{queue_name}.msgs"]
@@ -93,12 +143,16 @@ def ack_all(broker: Broker, consumer: Any, messages: Sequence[MessageProxy]) -> 
         with suppress(ConnectionClosed):
             for message in messages:
                 consumer.ack(message)
+    elif _is_kombu(broker):
+        for message in messages:
+            # It would wait for the consumer's thread, which may be waiting for this one.
+            consumer.ack(message, block=False)
     else:
         for message in messages:
             consumer.ack(message)
 
 
-def resend_all(broker: Broker, messages: Sequence[tuple[Message[Any], int]]) -> None:
+def resend_all(broker: Broker, messages: Sequence[tuple[Message[Any], int]], *, keeps_trying: bool = True) -> None:
     """Send messages, each with its delay, and return once the broker has them. An outage may make it send one twice."""
     if len(messages) > 1 and is_rabbitmq(broker) and _resend_in_transaction(broker, messages):
         return
@@ -107,15 +161,15 @@ def resend_all(broker: Broker, messages: Sequence[tuple[Message[Any], int]]) -> 
             try:
                 resend(broker, message, delay)
                 break
-            except BROKER_ERRORS as error:
+            except broker_errors() as error:
+                if not keeps_trying:
+                    raise
                 logger.debug("The broker did not take message %s back: %r", message.message_id, error)
                 time.sleep(RETRY_SECONDS)
 
 
 def _resend_in_transaction(broker: Any, messages: Sequence[tuple[Message[Any], int]]) -> bool:
     """pika waits for each confirm in turn, but only once for a transaction. Returns whether all have arrived."""
-    import pika
-
     state = broker.state
     try:
         usual = broker.channel
@@ -137,17 +191,18 @@ def _resend_in_transaction(broker: Any, messages: Sequence[tuple[Message[Any], i
         batch.tx_commit()
         batch.connection.process_data_events(0)
         return bool(batch.is_open)
-    except (pika.exceptions.AMQPError, *BROKER_ERRORS):
+    except broker_errors():
         return False
 
 
-def flush_acknowledgements(consumer: Any) -> None:
-    """They would wait until every due message had been passed on, and a worker that died would repeat them all."""
-    import pika
-
-    # The consumer's next read meets the same error, and reconnects.
-    with suppress(pika.exceptions.AMQPError):
-        consumer.connection.process_data_events(0)
+def flush_acknowledgements(broker: Broker, consumer: Any) -> None:
+    """Send those that have queued up for the consumer's next read. Only its own thread may, or the one closing it."""
+    if _is_kombu(broker):
+        consumer._process_queued_ack_events()
+    elif is_rabbitmq(broker):
+        # The consumer's next read meets the same error, and reconnects.
+        with suppress(*broker_errors()):
+            consumer.connection.process_data_events(0)
 
 
 def _publish(broker: Any, queue_name: str, body: bytes) -> None:
@@ -158,7 +213,7 @@ def _publish(broker: Any, queue_name: str, body: bytes) -> None:
         try:
             broker.channel.basic_publish("", queue_name, body, pika.BasicProperties(delivery_mode=2), mandatory=True)
             return
-        except pika.exceptions.AMQPError as error:
+        except pika.exceptions.AMQPError:
             del broker.connection
             if is_last_try:
-                raise ConnectionClosed(error) from None
+                raise

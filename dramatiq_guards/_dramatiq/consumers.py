@@ -1,6 +1,5 @@
 """Standing in for a broker's consumers."""
 
-import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -12,13 +11,16 @@ from dramatiq.brokers.stub import StubBroker
 from dramatiq.common import q_name
 
 from .._config.events import logger
-from .brokers import DEAD, RETRY_SECONDS, ack_all, dead_letter, flush_acknowledgements, is_rabbitmq, prefetched
-from .sending import BROKER_ERRORS
+from .brokers import DEAD, RETRY_SECONDS, ack_all, consume_all, dead_letter, flush_acknowledgements, prefetched
+from .sending import broker_errors
 from .worker import is_consumer_thread
 
 
 class LineMessage(MessageProxy):
     """A message that came from a line. No consumer has delivered it, so none can acknowledge it."""
+
+    #: RabbitMQ's messages have this, and actors read it.
+    redelivered = False
 
     def note_send(self) -> None:
         """Something is about to go to the broker on its behalf."""
@@ -71,7 +73,7 @@ class GuardedConsumer(Consumer):
         message = next(self._consumer)
         if message is None or self._keeper.keeps(message, self._consumer):
             return None
-        if message.options.pop(DEAD, False):
+        if self._is_plain and message.options.pop(DEAD, False):
             self._consumer.nack(message)
             return None
         return message
@@ -87,7 +89,7 @@ class GuardedConsumer(Consumer):
         while taken:
             try:
                 return ack_all(self._broker, self._consumer, taken)
-            except BROKER_ERRORS:
+            except broker_errors():
                 time.sleep(RETRY_SECONDS)
 
     def ack(self, message: MessageProxy) -> None:
@@ -95,8 +97,9 @@ class GuardedConsumer(Consumer):
             message.acknowledge()
         else:
             self._consumer.ack(message)
-            if is_rabbitmq(self._broker) and is_consumer_thread():
-                flush_acknowledgements(self._consumer)
+            # It would wait until every due message had been passed on, and a worker that died would repeat them all.
+            if not self._is_plain and is_consumer_thread():
+                flush_acknowledgements(self._broker, self._consumer)
 
     def nack(self, message: MessageProxy) -> None:
         if isinstance(message, LineMessage):
@@ -112,9 +115,10 @@ class GuardedConsumer(Consumer):
     def close(self) -> None:
         self._keeper.let_go(self._consumer)
         if self._read_ahead:
-            with suppress(*BROKER_ERRORS):
+            with suppress(*broker_errors()):
                 self._consumer.requeue(list(self._read_ahead))
             self._read_ahead.clear()
+        flush_acknowledgements(self._broker, self._consumer)
         self._consumer.close()
 
     def __getattr__(self, name: str) -> Any:
@@ -129,8 +133,9 @@ def wrap_consumers(broker: Broker, keeper: Keeper, hooks: Hooks, *, has_copies: 
         # Safety copies must not fill the prefetch that other delayed messages need. Nor must a stub's
         # long delays: Dramatiq may give its delay queue a plain queue's small prefetch.
         if queue_name != q_name(queue_name) and (has_copies or isinstance(broker, StubBroker)):
-            prefetch = 0 if is_rabbitmq(broker) else sys.maxsize
-        consumer = consume(queue_name=queue_name, prefetch=prefetch, timeout=timeout)
+            consumer = consume_all(broker, consume, queue_name, prefetch, timeout)
+        else:
+            consumer = consume(queue_name=queue_name, prefetch=prefetch, timeout=timeout)
         return GuardedConsumer(broker, queue_name, consumer, keeper, hooks)
 
     vars(broker)["consume"] = consume_guarded

@@ -8,7 +8,7 @@ from dramatiq.brokers.stub import StubBroker
 
 from .._config.errors import ConfigurationError
 from .._config.settings import Settings
-from .._dramatiq.brokers import rabbitmq_address
+from .._dramatiq.brokers import rabbitmq_address, why_no_copies
 from .._store.clients import address_of, check_client, client_for
 from .routes import Route
 from .store import Store
@@ -18,14 +18,19 @@ WARM_UP = 250
 
 
 def check_store(broker: Broker, settings: Settings) -> None:
-    if settings["url"] or settings["client"]:
-        return
-    if isinstance(broker, RedisBroker):
-        check_client(broker.client, "The broker's client, which the guards would use too,")
-    elif not isinstance(broker, StubBroker):
+    name = type(broker).__name__
+    if not (settings["url"] or settings["client"]):
+        if isinstance(broker, RedisBroker):
+            check_client(broker.client, "The broker's client, which the guards would use too,")
+        elif not isinstance(broker, StubBroker):
+            raise ConfigurationError(
+                f"The guards need a Redis for their state, and a {name} has none. "
+                "Set DRAMATIQ_GUARDS_REDIS_URL, or give a guard url='redis://...'."
+            )
+    if settings["waiting"] != "store" and (reason := why_no_copies(broker)):
         raise ConfigurationError(
-            f"The guards need a Redis for their state, and a {type(broker).__name__} has none. "
-            "Set DRAMATIQ_GUARDS_REDIS_URL, or give a guard url='redis://...'."
+            f"This {name} cannot keep safety copies of waiting messages: {reason}. Set DRAMATIQ_GUARDS_WAITING=store, "
+            "or give a guard waiting='store', and use a Redis that is as durable as your queue."
         )
 
 

@@ -22,7 +22,7 @@ from .._config.schema import MESSAGE_OPTIONS, NOTE
 from .._copies.keeper import delay_of_copy
 from .._dramatiq.actors import wait_for_cancelled_coroutine
 from .._dramatiq.note import Note, note_of, with_note
-from .._dramatiq.sending import BROKER_ERRORS, resend
+from .._dramatiq.sending import broker_errors, resend
 from .._guards.kinds import UNIQUE
 from .._guards.unique.demand import Return
 from .._lines.replies import Waiter
@@ -286,7 +286,7 @@ def _insist(job: Job, enqueue: Callable[[], object]) -> None:
         try:
             enqueue()
             return
-        except BROKER_ERRORS as error:
+        except broker_errors() as error:
             logger.debug("The broker did not take message %s back: %r", job.message.message_id, error)
             time.sleep(_RETRY_SECONDS)
         except Exception as error:

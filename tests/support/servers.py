@@ -1,5 +1,6 @@
 """Real servers on free loopback ports."""
 
+import glob
 import itertools
 import os
 import random
@@ -7,7 +8,9 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
+from contextlib import closing, suppress
 
 import redis
 from redis.backoff import NoBackoff
@@ -144,7 +147,9 @@ class RabbitServer:
 
     def __enter__(self):
         # Debian's command on the PATH switches to the service's user and folders.
-        program = shutil.which("rabbitmq-server", path=f"/usr/lib/rabbitmq/bin:{os.environ['PATH']}")
+        folder = os.environ.get("RABBITMQ_BIN", "/usr/lib/rabbitmq/bin")
+        self._environment["PATH"] = path = f"{folder}:{os.environ['PATH']}"
+        program = shutil.which("rabbitmq-server", path=path)
         assert program, "rabbitmq-server is not installed"
         # Erlang would otherwise start a port mapper that outlives it.
         self._processes = [
@@ -176,4 +181,74 @@ class RabbitServer:
         for process in self._processes:
             os.killpg(process.pid, signal.SIGKILL)
             process.wait()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def _is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+class SqsServer:
+    """moto, which answers as SQS does."""
+
+    def __init__(self):
+        self.port = free_port()
+        #: For boto3. With all of these given, it looks nowhere else.
+        self.options = {
+            "endpoint_url": f"http://127.0.0.1:{self.port}",
+            "region_name": "us-east-1",
+            "aws_access_key_id": "testing",
+            "aws_secret_access_key": "testing",
+        }
+
+    def __enter__(self):
+        command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(self.port)]
+        environment = os.environ | {"AWS_EC2_METADATA_DISABLED": "true"}
+        self._process = subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        wait_until(lambda: self._process.poll() is not None or _is_listening(self.port), 60)
+        assert self._process.poll() is None, "moto exited"
+        return self
+
+    def __exit__(self, *exception):
+        self._process.kill()
+        self._process.wait()
+
+
+class PostgresServer:
+    def __init__(self):
+        self.port, self.folder = free_port(), tempfile.mkdtemp(prefix="guards-postgres-")
+        self.url = f"postgresql://postgres@127.0.0.1:{self.port}/postgres"
+
+    def __enter__(self):
+        # Debian keeps these programs off the PATH.
+        path = os.pathsep.join([os.environ["PATH"], *glob.glob("/usr/lib/postgresql/*/bin")])
+        assert shutil.which("initdb", path=path), "PostgreSQL is not installed"
+        options = {"env": {"PATH": path}, "cwd": self.folder, "stdout": subprocess.DEVNULL}
+        if os.getuid() == 0:
+            # It refuses to run as root.
+            shutil.chown(self.folder, options.setdefault("user", "nobody"))
+        subprocess.run(["initdb", "-D", "data", "-U", "postgres", "-A", "trust", "--no-sync"], check=True, **options)
+        command = ["postgres", "-D", "data", "-h", "127.0.0.1", "-p", str(self.port), "-k", "", "-F"]
+        self._process = subprocess.Popen(command, **options)
+        wait_until(self._answers)
+        return self
+
+    def execute(self, statement):
+        import psycopg2
+
+        with closing(psycopg2.connect(self.url)) as connection, connection, connection.cursor() as cursor:
+            cursor.execute(statement)
+            return cursor.description and cursor.fetchall()
+
+    def _answers(self):
+        import psycopg2
+
+        assert self._process.poll() is None, "the server exited"
+        with suppress(psycopg2.OperationalError):
+            return self.execute("SELECT 1")
+
+    def __exit__(self, *exception):
+        self._process.send_signal(signal.SIGQUIT)
+        self._process.wait()
         shutil.rmtree(self.folder, ignore_errors=True)
