@@ -28,7 +28,7 @@ local function take()
     rate.take(claim, starter, grant)
   end
   -- There may be no worker to sweep idle states, so whoever adds one removes a few.
-  if has_new_state then states.sweep(2 * #input.claims) end
+  if has_new_state then require('sweep')(2 * #input.claims) end
   return {grant = grant}
 end
 

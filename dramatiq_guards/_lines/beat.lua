@@ -8,7 +8,6 @@ local notices = require('notices')
 local records = require('records')
 local reply = require('reply')
 local request = require('request')
-local states = require('states')
 local timers = require('timers')
 
 local now, prefix, shared_prefix = request.now, request.prefix, request.shared_prefix
@@ -54,7 +53,7 @@ return reply.with({
   due_in = next(due_in) and due_in,
   epoch = epoch,
   is_subscribed = leases.is_connected(request.worker),
-  more_to_sweep = states.sweep(SWEPT_AT_ONCE),
+  more_to_sweep = require('sweep')(SWEPT_AT_ONCE),
   has_format_1 = has_format_1,
   notices = reply.list(notices.take()),
 })

@@ -14,7 +14,7 @@ local request = require('request')
 
 local now, NEVER, shared_prefix = request.now, request.NEVER, request.shared_prefix
 local IDLE = request.prefix .. 'idle'
-local states = {}
+local states = {IDLE = IDLE}
 local loaded, edited, overflowed = {}, {}, {}
 
 function states.log_of(key, rule_id)
@@ -125,18 +125,6 @@ function states.shorten(key)
   redis.call('ZREM', IDLE, key)
   state.swept = nil
   return state
-end
-
--- Removes states that have become idle. Returns whether more are due.
-function states.sweep(most)
-  local keys = redis.call('ZRANGEBYSCORE', IDLE, '-inf', now, 'LIMIT', 0, most)
-  for _, key in ipairs(keys) do
-    redis.call('ZREM', IDLE, key)
-    local state = states.edit(key)
-    state.swept = nil
-    if state.sends and (state.remembered or 0) <= now then require('sends').keep_for_waiters(key) end
-  end
-  return #keys == most
 end
 
 return states
