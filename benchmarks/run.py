@@ -19,6 +19,7 @@ import backlogs  # noqa: E402
 import callers  # noqa: E402
 import chart  # noqa: E402
 import interfaces  # noqa: E402
+import observed  # noqa: E402
 import on_call  # noqa: E402
 import overhead  # noqa: E402
 import scale  # noqa: E402
@@ -27,7 +28,7 @@ import unique  # noqa: E402
 from support import chaos  # noqa: E402
 from support.servers import RabbitServer, RedisServer  # noqa: E402
 
-PARTS = ("overhead", "backlogs", "callers", "scale", "tenants", "unique", "on-call", "interfaces", "chaos")
+PARTS = ("overhead", "backlogs", "callers", "observed", "scale", "tenants", "unique", "on-call", "interfaces", "chaos")
 LIBRARIES = ("dramatiq", "redis", "limits", "pybreaker", "pydocket", "pyrate-limiter", "throttled-py")
 
 
@@ -66,6 +67,8 @@ def main(parts, rounds, longest_line, seed):
         chart.draw(ROOT / "docs" / "benchmarks.png", costs, results)
     if "callers" in parts:
         callers.report(show)
+    if "observed" in parts:
+        observed.report(show)
     if "scale" in parts:
         scale.report(show, longest_line)
     if "tenants" in parts:

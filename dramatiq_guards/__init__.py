@@ -7,7 +7,7 @@ from ._config.limits import Limit
 from ._config.locks import Overlap
 from ._config.policies import DROP, WAIT, Backoff, Jitter
 from ._config.retry_after import RetryAfter
-from ._guards.rate.charges import settle
+from ._guards.rate.charges import observe, settle
 from ._limiter.acquisition import Grant
 from ._limiter.limiter import Limiter
 from ._ops.control import Control
@@ -40,5 +40,6 @@ __all__ = [
     "WaitingMessage",
     "WithoutOverlapping",
     "install",
+    "observe",
     "settle",
 ]

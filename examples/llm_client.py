@@ -1,4 +1,4 @@
-"""Two async actors share a model's requests and tokens a minute.
+"""Two async actors share a model's requests and tokens a minute, and leave room for the key's other clients.
 
 LLM_API=http://... dramatiq llm_client        # needs httpx
 """
@@ -10,7 +10,7 @@ import httpx
 from dramatiq.brokers.redis import RedisBroker
 from dramatiq.middleware import AsyncIO
 
-from dramatiq_guards import Limit, RetryAfter, install, settle
+from dramatiq_guards import Limit, RetryAfter, install, observe, settle
 
 LONGEST_ANSWER = 40
 
@@ -22,7 +22,7 @@ def estimate(text):
 
 broker = RedisBroker(url=os.environ.get("REDIS_URL"))
 broker.add_middleware(AsyncIO())
-install(broker, limiters={"llm": [Limit("500/min"), Limit("30,000/min", cost=estimate)]})
+install(broker, limiters={"llm": ["500/min", Limit("30k tokens/min", cost=estimate)]})
 dramatiq.set_broker(broker)
 
 api = httpx.AsyncClient(base_url=os.environ["LLM_API"])
@@ -30,9 +30,10 @@ api = httpx.AsyncClient(base_url=os.environ["LLM_API"])
 
 async def complete(task, text):
     response = await api.post("/complete", json={"task": task, "text": text, "max_tokens": LONGEST_ANSWER})
+    observe(response.headers)
     if response.status_code == 429:
-        raise RetryAfter.from_headers(response.headers)
-    settle(response.raise_for_status().json()["tokens"])
+        raise RetryAfter.from_headers(response.headers, refund=True)
+    settle(tokens=response.raise_for_status().json()["tokens"])
 
 
 @dramatiq.actor(rate_limit="llm", max_retries=3)

@@ -60,3 +60,16 @@ def test_callers_start_on_time_within_the_quota_and_leave_nothing(redis_server, 
     clock.step(5 * PERIOD)
     assert store.start("token", [RateClaim("rate:a", True, (rule(kind, COUNT, origin),))], 0, None, None)
     assert clock.client.keys("*:callers:*") == clock.client.keys("*:reserved:*") == []
+
+
+def test_a_caller_that_asks_again_reads_only_a_few_reservations(redis_server, monkeypatch):
+    clock = SteppedRedis(redis_server, monkeypatch)
+    store, claims = Store(clock.client, prefix="test", lease=60_000), [RateClaim("rate:a", True, (rule("", 1, 0),))]
+    *_, last = [acquire(store.runner, claims, 10**7, None) for _ in range(500)]
+    with redis_server.client.monitor() as monitor:
+        again = acquire(store.runner, claims, 10**7, last.ticket)
+        clock.client.echo("end")
+        commands = list(iter(lambda: monitor.next_command()["command"], "ECHO end"))
+    assert again.wait == last.wait
+    reads = [each.split() for each in commands if each.startswith("ZRANGE")]
+    assert reads and max(len(clock.client.execute_command(*each)) for each in reads) <= 10

@@ -49,7 +49,7 @@ class Outcomes(dramatiq.Middleware):
 @pytest.fixture
 def run_sample(on_redis, redis_server, monkeypatch):
     """Runs a sample on this test's Redis, with stand-ins for the services that it calls. Returns its names."""
-    answer = SimpleNamespace(tokens=500, points=9500, text="found", status_code=200)
+    answer = SimpleNamespace(tokens=500, points=9500, text="found", status_code=200, headers={})
     service = SimpleNamespace(complete=lambda text: answer, search=lambda query: answer)
     monkeypatch.setattr(httpx, "get", lambda url: answer)
 

@@ -160,6 +160,26 @@ def test_llm_client(example, serve):
     assert tokens.share_used() >= 0.9
 
 
+def test_llm_client_follows_a_service_that_allows_less(example, serve):
+    calls = []
+
+    def answer(path, body, now):
+        calls.append(now)
+        return 200, {"x-ratelimit-remaining-tokens": 0, "x-ratelimit-reset-tokens": "2s"}, {"tokens": 9}
+
+    workers = example("llm_client", LLM_API=serve(answer))
+    workers.start()
+    workers.run("""
+        from dramatiq_guards import Control
+        summarise.send("first")
+        while not any(quota.used == 9 for row in Control(broker).status() for quota in row.quotas):
+            time.sleep(0.01)
+        summarise.send("second")
+    """)
+    wait_until(lambda: len(calls) == 2)
+    assert calls[1] - calls[0] >= 2
+
+
 def test_webhooks(example, serve):
     lock, windows, calls = threading.Lock(), defaultdict(lambda: Window(50, 5)), defaultdict(list)
 

@@ -375,3 +375,15 @@ def test_with_the_store_down_a_caller_may_run_unguarded(on_redis, redis_server):
     redis_server.start()
     crm.acquire()
     refusal(crm)
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_travelling_a_whole_period_frees_the_quota_for_a_caller_as_for_a_message(start, is_async):
+    guards, api = start(limiters={"api": "2/2s"}), Limiter("api")
+    api.acquire(), api.acquire()
+    guards.travel("2s")
+    for _ in range(2):
+        asyncio.run(api.acquire_async(timeout=0)) if is_async else api.acquire(timeout=0)
+    refusal(api)
+    guards.travel("1.9s")
+    refusal(api)

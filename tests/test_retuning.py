@@ -5,7 +5,7 @@ import random
 import dramatiq
 import pytest
 
-from dramatiq_guards import ConfigurationError, Limit, install
+from dramatiq_guards import ConfigurationError, Limit, Limiter, install
 from dramatiq_guards._config.limiters import retuned
 
 CRM = (Limit("100/10s"), Limit("120/day"))
@@ -80,3 +80,40 @@ def test_every_limit_survives_any_retuning_with_its_terms():
         periods = [each.rates[0].period for each in old]
         assert len(set(periods)) == 1 or [each.rates[0].period for each in new] == periods
     assert accepted > 50
+
+
+@pytest.mark.parametrize("limit", [Limit("20/day"), Limit("20/day", burst=20), lambda: "20/day"])
+def test_the_limit_in_the_code_goes_on_counting_under_an_override(start, limit):
+    guards, ran = start(limiters={"api": limit}), []
+    job = dramatiq.actor(lambda: ran.append(1), actor_name="job", rate_limit="api")
+    for _ in range(45):
+        job.send()
+    guards.run_due()
+    guards.control.set("api", "1/10s", "15s")
+    guards.travel("11s")
+    (quota,) = guards.control.status()[0].quotas
+    assert len(ran) == 21 and (quota.limit, quota.period) == (1, 10_000)
+    guards.travel("34s")
+    (quota,) = guards.control.status()[0].quotas
+    assert len(ran) == 21 and (quota.limit, round(quota.used) >= 20) == (20, True)
+
+
+def test_an_override_with_a_shorter_period_has_its_whole_rate(start):
+    guards, ran = start(limiters={"api": "5/day"}), []
+    job = dramatiq.actor(lambda: ran.append(1), actor_name="job", rate_limit="api")
+    guards.control.set("api", "10/10s")
+    for _ in range(40):
+        job.send()
+    guards.travel("21s")
+    assert len(ran) == 30
+
+
+@pytest.mark.parametrize("is_callable", [False, True])
+def test_a_tenants_rate_cannot_be_set_to_the_period_of_another_of_its_limiters(start, is_callable):
+    limits = ["5/s", Limit("100/day", by="{tenant}")]
+    guards = start(limiters={"api": (lambda: limits) if is_callable else limits})
+    Limiter("api").by(tenant="acme").acquire()
+    key = "api:tenant=acme" if is_callable else "api:acme"
+    with pytest.raises(ConfigurationError, match="5/s is another limit of 'api'"):
+        guards.control.set(key, "2/s")
+    guards.control.set(key, "2/hour")

@@ -5,15 +5,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from . import values
-from .limits import Limit, LimiterName, Limits, check_costs_fit, limits, limits_or_callable
+from .limits import Limit, LimiterName, Limits, check_costs_fit, limiter_name, limits_or_callable
 from .rates import Rate, rates
-
-
-def limiter_name(value: Any) -> LimiterName:
-    (name,) = limits([value])
-    if not isinstance(name, LimiterName):
-        raise ValueError("that is a rate. Give the limiter a name, as in install(broker, limiters={'crm': '5/s'}).")
-    return name
 
 
 def limiters_keyword(value: Any) -> dict[LimiterName, Limits | Callable[..., Any]]:
@@ -30,15 +23,16 @@ def limiters_keyword(value: Any) -> dict[LimiterName, Limits | Callable[..., Any
 
 def retuned(original: tuple[Limit, ...], text: str, variable: str) -> tuple[Limit, ...]:
     """The same limits with the rates in ``text``. ``variable`` says in an error where the text came from."""
-    return values.explained(lambda text: _retuned(original, rates(text)), text, variable)
+    return values.explained(lambda text: _retuned(original, text), text, variable)
 
 
-def _retuned(original: tuple[Limit, ...], new: tuple[Rate, ...]) -> tuple[Limit, ...]:
+def _retuned(original: tuple[Limit, ...], text: str) -> tuple[Limit, ...]:
+    new = rates(text)
     if not original:
-        return tuple(Limit(f"{rate.starts}/{rate.period}ms") for rate in new)
-    owners = [limit for limit in original for _ in limit.rates]
+        return (Limit(text),)
+    owners = [(limit, unit) for limit in original for unit in limit.units]
     matched = matched_rates([rate for limit in original for rate in limit.rates], new)
-    changed = tuple(limit.with_rate(rate) for limit, rate in zip(owners, matched, strict=True))
+    changed = tuple(limit.with_rate(rate, unit) for (limit, unit), rate in zip(owners, matched, strict=True))
     check_costs_fit(changed)
     return changed
 

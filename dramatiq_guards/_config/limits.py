@@ -11,7 +11,7 @@ from typing import Any
 from . import values
 from .calendar import Resets, resets_option
 from .keys import Key, key_option
-from .rates import LARGEST_COUNT, Rate, rates
+from .rates import LARGEST_COUNT, Rate, nouns, rates, singular, unit_name
 
 MOST_LIMITS = 32
 
@@ -50,6 +50,7 @@ class Limit:
       rate: Such as ``"100/min"``, or several, as in ``"1/s; 30/min"``.
       by: A key. Each of its values has a quota of its own.
       cost: What one message spends: a number, or a callable over the actor's parameters. The default is 1.
+      unit: What a cost counts, such as ``"tokens"``, for ``settle()`` and ``observe()``. A rate's noun does the same.
       burst: Makes the limit a leaky bucket of this size, in place of a rolling window.
       resets: Makes the limit refill as each minute, hour, day, week or month begins. It is a time zone, the aware
         datetime of any one reset, or a callable over the actor's parameters.
@@ -61,6 +62,7 @@ class Limit:
         *,
         by: Key | None = None,
         cost: float | Callable[..., float] | None = None,
+        unit: str | Enum | None = None,
         burst: int | None = None,
         resets: Resets | None = None,
     ) -> None:
@@ -70,8 +72,18 @@ class Limit:
         #: Whether a cost was given, even if it is 1.
         self.weighted = cost is not None
         self.cost = 1.0 if cost is None else values.explained(_cost_option, cost, "A Limit's cost")
+        self.unit = None if unit is None else values.explained(self._unit, unit, "A Limit's unit")
+        #: The unit of each rate, if it has one.
+        self.units = tuple(self.unit or noun for noun in nouns(self.rate))
         self.burst = None if burst is None else values.explained(self._burst, burst, "A Limit's burst")
         self.resets = None if resets is None else values.explained(self._resets, resets, "A Limit's resets")
+
+    def _unit(self, value: Any) -> str:
+        unit = unit_name(value)
+        for noun in nouns(self.rate):
+            if noun and singular(noun) != singular(unit):
+                raise ValueError(f"its rate counts {noun}. Leave one of them out.")
+        return unit
 
     def _resets(self, value: Any) -> Resets:
         if self.burst:
@@ -83,9 +95,9 @@ class Limit:
             raise ValueError("a burst belongs to one rate. Give each rate a Limit of its own.")
         return values.whole_number(value, LARGEST_COUNT)
 
-    def with_rate(self, rate: Rate) -> "Limit":
+    def with_rate(self, rate: Rate, unit: str | None) -> "Limit":
         limit = copy.copy(self)
-        limit.rate, limit.rates = str(rate), (rate,)
+        limit.rate, limit.rates, limit.units = str(rate), (rate,), (unit,)
         if self.resets is not None:
             # This refuses a period that no calendar has.
             resets_option(self.resets, [rate.period])
@@ -93,8 +105,8 @@ class Limit:
 
     def __repr__(self) -> str:
         cost = self.cost if self.weighted else None
-        details = (("by", self.by), ("cost", cost), ("burst", self.burst), ("resets", self.resets))
-        given = "".join(f", {name}={value!r}" for name, value in details if value is not None)
+        details = {"by": self.by, "cost": cost, "unit": self.unit, "burst": self.burst, "resets": self.resets}
+        given = "".join(f", {name}={value!r}" for name, value in details.items() if value is not None)
         return f"Limit({self.rate!r}{given})"
 
 
@@ -135,6 +147,18 @@ def _limit(value: Any) -> Limit | LimiterName:
     # Read here first, so that an error names the option, and not a Limit that the user never wrote.
     rates(value)
     return Limit(value)
+
+
+def limiter_name(value: Any) -> LimiterName:
+    name = _limit(value) if isinstance(values.plain(value), str) else None
+    if not isinstance(name, LimiterName):
+        problem = "that is a rate" if name or isinstance(value, Limit) else "a name is text"
+        raise ValueError(f"{problem}. Give the limiter a name, as in install(broker, limiters={{'crm': '5/s'}}).")
+    return name
+
+
+def optional_limiter(value: Any) -> LimiterName | None:
+    return None if value is None else values.explained(limiter_name, value, "The limiter")
 
 
 def limits_or_callable(value: Any) -> Limits | Callable[..., Any]:

@@ -21,7 +21,7 @@ from .schema import MESSAGE_OPTIONS, NOTE, OPTIONS
 #: How alike two names must be. One slip in "rate_limit" is above this, and "rate_limit_group" is below.
 _NEAR_MISS = 0.88
 _NEXT_STEP, _GROUP_CALLBACKS = "pipe_target", "group_completion_callbacks"
-_LIMIT_FIELDS = {"rate", "by", "cost", "burst", "weighted", "resets"}
+_LIMIT_FIELDS = {"rate", "by", "cost", "burst", "weighted", "resets", "unit"}
 
 
 def prepare_for_sending(options: dict[str, Any], other_options: Collection[str]) -> None:
@@ -105,6 +105,8 @@ def encodable(value: Any) -> Any:
         fields = {"rate": value.rate, "by": encodable(value.by), "cost": encodable(value.cost), "burst": value.burst}
         if value.resets is not None:
             fields["resets"] = _resets_text(value)
+        if value.unit:
+            fields["unit"] = value.unit
         return fields | {"weighted": True} if value.weighted else fields
     if isinstance(value, Overlap):
         return {"key": encodable(value.key), "limit": encodable(value.limit), "shared": value.shared}
@@ -160,9 +162,8 @@ def _limits(value: Any) -> Any:
         raise ValueError("use a rate such as '100/min', a Limit, a list of them or a limiter's name.")
     cost = value.get("cost", 1)
     cost = cost if value.get("weighted") or cost != 1 else None
-    return Limit(
-        value["rate"], by=_key(value.get("by")), cost=cost, burst=value.get("burst"), resets=value.get("resets")
-    )
+    details = {name: value.get(name) for name in ("unit", "burst", "resets")}
+    return Limit(value["rate"], by=_key(value.get("by")), cost=cost, **details)
 
 
 _DECODERS: dict[str, Callable[[Any], Any]] = {"rate_limit": _limits, "overlap_key": _locks, "exception_key": _key}

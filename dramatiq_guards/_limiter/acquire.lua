@@ -16,7 +16,7 @@ local function ready_at(claim)
   local key, state, ahead = claim.key, states.of(claim.key), nil
   if state.has_callers then
     local callers = require('callers')
-    if input.ticket then ahead = callers.reserved_before(key, input.ticket) else ahead = callers.reserved(key) end
+    if input.ticket then ahead = callers.reserved_before(claim, input.ticket) else ahead = callers.reserved(key) end
   end
   return claims.steered(key, rate.room_at(claim, ahead))
 end
@@ -39,6 +39,9 @@ local function reserve(times, turn)
   for index, claim in ipairs(input.claims) do
     local from = turn - rate.memory(claim)
     if times[index] >= from then needed[#needed + 1] = claim else back_at = math.min(back_at, from) end
+    -- Nothing wakes a caller, and the response to a call that is on its way may make room.
+    local state = states.of(claim.key)
+    if state.observed then back_at = math.min(back_at, require('observed').news_at(state)) end
   end
   for _, claim in ipairs(needed) do require('callers').reserve(claim, ticket, back_at + GRACE) end
   return ticket, back_at - now

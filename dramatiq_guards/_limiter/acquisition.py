@@ -5,15 +5,17 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from enum import Enum
 
 from msgspec import Struct
 
 from .._config import values
 from .._config.errors import LimitExceeded, ScriptError, StoreError
 from .._config.events import GuardEvent
-from .._config.limits import cost as parse_cost
+from .._config.headers import Headers, quotas_in
+from .._config.limits import optional_limiter
 from .._guards.kinds import split_key
-from .._guards.rate.charges import Charges
+from .._guards.rate.charges import Charges, real_costs
 from .._lines import replies
 from .._lines.claims import Claim
 from .._store.runner import Runner
@@ -46,7 +48,7 @@ def acquire(runner: Runner, claims: Sequence[Claim], patience: int, ticket: int 
 
 
 def withdraw(runner: Runner, keys: Sequence[str], ticket: int) -> None:
-    runner.run("withdraw", {"keys": keys, "ticket": ticket}, object)
+    runner.run("correct", {"withdrawn": keys, "ticket": ticket}, object)
 
 
 class Grant:
@@ -55,11 +57,17 @@ class Grant:
     def __init__(self, charges: Charges | None = None) -> None:
         self._charges = charges
 
-    def settle(self, cost: float) -> None:
-        """Replace the estimated cost with the real one. An outage of the store is logged, and not raised."""
-        real = values.explained(parse_cost, cost, "The cost given to settle()")
+    def settle(self, cost: float | None = None, **by_unit: float) -> None:
+        """Replace the estimated costs with the real ones. An outage of the store is logged, and not raised."""
+        costs = real_costs(cost, by_unit)
         if self._charges:
-            self._charges.settle(real)
+            self._charges.settle(*costs)
+
+    def observe(self, headers: Headers, *, limiter: str | Enum | None = None) -> None:
+        """Keep all starts on these limits within what a response's headers say is left."""
+        quotas, name = quotas_in(headers), optional_limiter(limiter)
+        if self._charges:
+            self._charges.observe(quotas, name)
 
 
 class Acquisition:
@@ -71,7 +79,7 @@ class Acquisition:
     def __init__(self, runtime: Runtime, claims: Sequence[Claim], timeout: int, charges: Charges) -> None:
         self._charges, self._runner = charges, runtime.store.runner
         self._runtime, self._callers, self._claims = runtime, runtime.callers, claims
-        self._deadline = self._callers.now() + timeout / 1000
+        self._deadline = self._callers.deadline(timeout / 1000)
 
     def wait(self) -> Grant:
         try:

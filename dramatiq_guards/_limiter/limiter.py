@@ -11,15 +11,14 @@ from msgspec.structs import replace
 
 from .._config import values
 from .._config.errors import ConfigurationError, StoreError
-from .._config.limiters import limiter_name
-from .._config.limits import LimiterName
+from .._config.limits import LimiterName, limiter_name
 from .._config.limits import cost as parse_cost
 from .._config.parameters import Call
 from .._config.retry_after import delay_with_unit
 from .._config.values import Duration
 from .._guards.kinds import split_key
-from .._guards.rate.charges import Charges, Corrections, Request, keys_to_pause
-from .._guards.rate.claim import RateClaim, Rule, rules_of
+from .._guards.rate.charges import Charges, Corrections
+from .._guards.rate.claim import RateClaim, Rule, keys_to_pause, rules_of, units_of
 from .._guards.rate.limits import RateClaims
 from .._lines.claims import Claim
 from .._worker.gate import Gate
@@ -74,7 +73,7 @@ class Limiter:
         """Let no message or caller start for this long, as ``RetryAfter`` does."""
         milliseconds = values.explained(delay_with_unit, duration, "The duration of a pause")
         binding = self._binding()
-        if keys := keys_to_pause(binding.claims(self._arguments, reads_costs=False)):
+        if keys := keys_to_pause(binding.claims(self._arguments, reads_costs=False), milliseconds):
             runtime = binding.gate.runtime
             try:
                 runtime.store.health.ask(runtime.store.pause, keys, milliseconds)
@@ -120,15 +119,7 @@ class _Binding:
 
     @cached_property
     def corrections(self) -> Corrections:
-        return Corrections(self.gate.runtime.store, self._try, soon=None)
-
-    def _try(self, request: Request) -> bool:
-        """A caller's process may have no background thread, so a correction has one chance."""
-        try:
-            self.gate.runtime.store.health.ask(request)
-        except StoreError:
-            return False
-        return True
+        return Corrections(self.gate.runtime.store)
 
     def claims(self, arguments: dict[str, Any], *, reads_costs: bool) -> list[Claim]:
         if not self.settings["enabled"]:
@@ -137,10 +128,16 @@ class _Binding:
 
 
 def _at_cost(claims: list[Claim], cost: float) -> list[Claim]:
-    is_for_all = not any(rule.weighted for _, _, rule in rules_of(claims))
+    weighted = [rule for _, _, rule in rules_of(claims) if rule.weighted]
+    if len(units_of(weighted)) > 1:
+        units = " and ".join(sorted({rule.unit for rule in weighted if rule.unit}))
+        raise ConfigurationError(
+            f"One cost given to acquire() cannot stand for {units}. "
+            "Leave it out, give each Limit a callable as its cost, and pass their parameters to by()."
+        )
 
     def priced(rule: Rule) -> Rule:
-        return replace(rule, cost=cost, weighted=True) if rule.weighted or is_for_all else rule
+        return replace(rule, cost=cost, weighted=True) if rule.weighted or not weighted else rule
 
     return [replace(claim, rules=tuple(map(priced, claim.rules))) for claim in claims if isinstance(claim, RateClaim)]
 

@@ -21,18 +21,18 @@ local now, input = request.now, request.input
 local MOST_BANDS, MOST_ENTRIES = 5, 10
 
 -- The counters that still count. Each has the fields of its last rule, so it can stand for that rule.
-local function rules_of(state)
+local function rules_of(key, state)
   local rules = {}
   for id, counter in pairs(state.counters or {}) do
     if counter.ends > now and id ~= circuit.RUNS then
-      rules[#rules + 1], counter.id = counter, id
+      rules[#rules + 1] = require('overridden').rule_of(key, id, counter)
     end
   end
   return rules
 end
 
 local function quotas_of(key, state)
-  local quotas = rules_of(state)
+  local quotas = rules_of(key, state)
   for index, counter in ipairs(quotas) do
     local meter, rule = rate.meter_of(counter), overrides.rule(key, counter)
     quotas[index] = {
@@ -109,7 +109,7 @@ end
 local function last_claim(row, state)
   if state.limit then return {kind = 'lock', key = row.key, limit = state.limit} end
   if not string.find(row.key, '^rate:') or not (row.quotas or row.paused) then return nil end
-  local rules = rules_of(state)
+  local rules = rules_of(row.key, state)
   for _, rule in ipairs(rules) do rule.cost = cost_on(row.key, rule.id) end
   return {kind = 'rate', key = row.key, rules = rules}
 end

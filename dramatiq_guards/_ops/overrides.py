@@ -66,6 +66,8 @@ def _rate_record(gate: Gate, key: str, value: str | int) -> OverrideRecord:
     rules = [(pattern, rule) for pattern, claim in declared if isinstance(claim, RateClaim) for rule in claim.rules]
     old = [Rate(rule.count, rule.period) for _, rule in rules] or _rates_in_use(gate, key)
     replacements = _replacements(old, new)
+    if moved := {rate.period for rate in replacements.values()} - {rate.period for rate in old}:
+        _check_not_meant_for_others(gate, key, old, moved)
     if rules:
         changes = [_declared_change(*rules[index], rate) for index, rate in replacements.items()]
     else:
@@ -79,16 +81,34 @@ def _rate_record(gate: Gate, key: str, value: str | int) -> OverrideRecord:
     return OverrideRecord("; ".join(map(str, new)), original or None, changes=changes)
 
 
+def _check_not_meant_for_others(gate: Gate, key: str, old: list[Rate], periods: set[int]) -> None:
+    """A new period may replace a key's own, but not if it is that of another of its limiter's rates."""
+    scope = scope_of(key)
+    if not scope or scope == key:
+        return
+    claims = [claim for claim in _declared(gate, scope).values() if isinstance(claim, RateClaim)]
+    all_rates = [Rate(rule.count, rule.period) for claim in claims for rule in claim.rules]
+    # A callable may give each tenant another period, so only its shared limits count.
+    for other in all_rates or _rates_in_use(gate, scope, with_tenants=False):
+        if other.period in periods:
+            raise ValueError(
+                f"its own rate is '{'; '.join(map(str, old))}', and {other} is another limit of {name_of(scope)!r}. "
+                f"Keep its period, or set {name_of(scope)!r}."
+            )
+
+
 def _replacements(old: list[Rate], new: tuple[Rate, ...]) -> dict[int, Rate]:
     """The new rates, by the index of the old one that each replaces."""
     matched = matched_rates(old, new) if old else []
     return {index: rate for index, rate in enumerate(matched) if rate is not old[index]}
 
 
-def _rates_in_use(gate: Gate, key: str) -> list[Rate]:
+def _rates_in_use(gate: Gate, key: str, *, with_tenants: bool = True) -> list[Rate]:
     """What a callable has lately chosen: one rate for each period."""
     operator = gate.runtime.operator
-    others = (each for each in operator.list_active_keys(key) if is_in(each, key)) if is_scope(key) else ()
+    others = (
+        (each for each in operator.list_active_keys(key) if is_in(each, key)) if with_tenants and is_scope(key) else ()
+    )
     quotas = [quota for state in operator.describe([key, *islice(others, _SAMPLED_KEYS)]) for quota in state.quotas]
     in_use = (Rate(*quota.original or (quota.count, quota.period)) for quota in quotas)
     return sorted({rate.period: rate for rate in in_use}.values())

@@ -22,6 +22,7 @@ function clock_steps.follow(state)
     shift(counter, {'time', 'ends'}, step)
     counter.amount, counter.logged = counter.amount + (counter.logged or 0), nil
   end
+  for _, record in pairs(state.observed or {}) do shift(record, {'started', 'ends'}, step) end
   state.swept = nil
 end
 

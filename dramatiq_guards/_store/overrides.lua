@@ -52,25 +52,10 @@ function overrides.on(key)
   return by_key[key]
 end
 
-local function applies(change, key, rule)
-  if change.period and rule.resets then return false end
-  if not change.id then return rule.period == change.old_period end
-  -- The messages whose `by` gave nothing count as one more tenant.
-  key = string.gsub(key, '^([^:]*:[^:]*)~none$', '%1:')
-  return rule.id == change.id and change.start == (change.open_ended and string.sub(key, 1, #change.start) or key)
-end
-
--- The rule as it is in force. It keeps its id, and so the quota that was used.
--- Here and below, `at` asks about a later time than now.
+-- The rule as it is in force. Here and below, `at` asks about a later time than now.
 function overrides.rule(key, rule, at)
-  for _, record in ipairs(overrides.on(key)) do
-    for _, change in ipairs(record.changes) do
-      if applies(change, key, rule) and lasts_beyond(record, at) then
-        return setmetatable({count = change.count, period = change.period, margin = change.margin}, {__index = rule})
-      end
-    end
-  end
-  return rule
+  local records = overrides.on(key)
+  return records[1] and require('overridden').rule(records, key, rule, at or now) or rule
 end
 
 function overrides.limit(key, limit, at)

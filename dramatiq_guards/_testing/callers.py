@@ -28,21 +28,31 @@ class TravellingCallers(Callers):
         self._travel, self._test_thread = travel, threading.current_thread()
         self._sleepers: list[Sleeper] = []
         self.sleeps, self.is_stopped = 0, False
+        #: How far the last journey would have gone on for a message, through the margin of a window.
+        self.reach = 0.0
 
     def now(self) -> float:
         # The monotonic clock jumps when freezegun takes it over.
         return time.time()
 
+    def deadline(self, timeout: float) -> float:
+        return max(super().deadline(timeout), self.reach if self._is_test_thread() else 0)
+
+    def _is_test_thread(self) -> bool:
+        return threading.current_thread() is self._test_thread
+
     def asleep(self) -> list[Sleeper]:
         return [each for each in self._sleepers.copy() if each.until > self.now()]
 
     def sleep_until(self, end: float) -> None:
-        if threading.current_thread() is self._test_thread:
+        if self._is_test_thread():
             return self._travel(max(end - self.now(), 0) * 1000)
         for _ in self._naps(end):
             time.sleep(POLL_SECONDS)
 
     async def sleep_until_async(self, end: float) -> None:
+        if self._is_test_thread() and end <= self.reach:
+            return self.sleep_until(end)
         with closing(self._naps(end)) as naps:
             for _ in naps:
                 # The loop's own timers stop with the clock.

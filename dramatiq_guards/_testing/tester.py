@@ -135,6 +135,7 @@ class GuardTester:
                 travelled, stops = travelled + step, stops + 1
                 self.run_due()
             clock.tick(timedelta(milliseconds=max(length - travelled, 0)))
+            self._callers.reach = max(self._callers.reach, time.time() + (margins - max(travelled - length, 0)) / 1000)
 
     def _wait(self, timeout: Duration, *, counting_waiters: bool, fail_fast: bool = False) -> None:
         deadline = real_seconds() + values.explained(values.duration, timeout, "The timeout") / 1000

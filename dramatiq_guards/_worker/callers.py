@@ -11,6 +11,9 @@ class Callers:
     def now(self) -> float:
         return time.monotonic()
 
+    def deadline(self, timeout: float) -> float:
+        return self.now() + timeout
+
     def sleep_until(self, end: float) -> None:
         while (left := end - self.now()) > 0:
             time.sleep(min(left, _NAP_SECONDS))

@@ -7,6 +7,7 @@ local request = require('request')
 local states = require('states')
 
 local now, prefix = request.now, request.prefix
+local MOST_READ = 10
 local callers = {}
 
 local function add_to_sums(key, costs, sign)
@@ -44,13 +45,22 @@ function callers.reserved(key)
   end
 end
 
--- What the callers with earlier tickets have reserved, by rule.
-function callers.reserved_before(key, ticket)
-  local sums = {}
-  for _, entry in ipairs(redis.call('ZRANGEBYSCORE', prefix .. 'callers:' .. key, '-inf', ticket - 1)) do
+-- What the callers with earlier tickets have reserved, by rule. Only the first few are read. Each of the rest is
+-- taken to cost the least of those and this claim, since too high a guess would put off a caller whose turn it is.
+function callers.reserved_before(claim, ticket)
+  local name, sums, least = prefix .. 'callers:' .. claim.key, {}, {}
+  if not callers.reserved(claim.key) then return nil end
+  local entries = redis.call('ZRANGEBYSCORE', name, '-inf', ticket - 1, 'LIMIT', 0, MOST_READ)
+  local unread = #entries == MOST_READ and redis.call('ZCOUNT', name, '-inf', ticket - 1) - MOST_READ or 0
+  for _, rule in ipairs(claim.rules) do sums[rule.id], least[rule.id] = 0, rule.cost end
+  for _, entry in ipairs(entries) do
     local reservation = cjson.decode(entry)
-    for id, cost in pairs(reservation.ends > now and reservation.costs or {}) do sums[id] = (sums[id] or 0) + cost end
+    for id in pairs(sums) do
+      local cost = reservation.ends > now and reservation.costs[id] or 0
+      sums[id], least[id] = sums[id] + cost, math.min(least[id], cost)
+    end
   end
+  for id in pairs(sums) do sums[id] = sums[id] + unread * least[id] end
   return sums
 end
 
@@ -69,7 +79,7 @@ function callers.withdraw(key, ticket)
   local entry = redis.call('ZRANGEBYSCORE', prefix .. 'callers:' .. key, ticket, ticket)[1]
   if entry and not remove(key, entry) then
     local state = states.shorten(key)
-    state.has_callers, state.remembered = nil, nil
+    state.has_callers, state.remembered = nil, state.observed and state.remembered
   end
 end
 

@@ -1,22 +1,34 @@
-"""What a message or a caller does to its quotas after it has started."""
+"""What a message or a caller does to its quotas after it has started: settling, observing and pausing."""
 
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from contextvars import ContextVar
+from enum import Enum
 from functools import partial
+from typing import Any
 
 from msgspec import Struct
 
 from ..._config import values
+from ..._config.errors import StoreError
 from ..._config.events import logger
+from ..._config.headers import Headers, Quota, quotas_in
+from ..._config.limits import LimiterName, optional_limiter
 from ..._config.limits import cost as parse_cost
+from ..._config.rates import singular
 from ..._config.retry_after import RetryAfter
 from ..._lines.claims import Claim
 from ..._lines.replies import Grant
 from ..._lines.store import Store
 from ..._store.runner import Runner
-from .claim import RateClaim, Rule, rules_of
+from .claim import RateClaim, Rule, keys_to_pause, limits_for, rules_of, units_of
 
 Request = Callable[[], object]
+
+#: This keeps a script short.
+_MOST_CHANGES = 200
+_MOST_QUOTAS = 8
 
 
 class Change(Struct):
@@ -27,6 +39,8 @@ class Change(Struct):
     receipt: float
     refund: float
     charge: float
+    #: What all the rule's starts had cost, with this one. It tells which starts came later.
+    total: float = 0
 
 
 def correct(runner: Runner, changes: Sequence[Change]) -> None:
@@ -36,14 +50,28 @@ def correct(runner: Runner, changes: Sequence[Change]) -> None:
 class Corrections:
     """How one process sends its corrections to the store.
 
-    Parameters:
-      now: Makes a request, and returns whether it got through.
-      soon: Makes a request in the background, if the process has a thread for that. Then ``now`` never gives up.
+    A worker gives its heartbeat's ``insist`` and ``soon``, which outlast an outage. A caller's process may have
+    no background thread, so there a correction has one chance.
     """
 
-    def __init__(self, store: Store, now: Callable[[Request], bool], soon: Callable[[Request], None] | None) -> None:
-        self._store, self._now, self._soon = store, now, soon
-        self.logged: set[str] = set()
+    def __init__(
+        self,
+        store: Store,
+        insist: Callable[[Request], bool] | None = None,
+        soon: Callable[[Request], None] | None = None,
+    ) -> None:
+        self.store, self._insist, self._soon = store, insist, soon
+        self._logged: set[str] = set()
+        #: The late charges that have yet to go, by key, rule and receipt. They go together.
+        self._late: dict[tuple[str, str, float], Change] = {}
+        self._lock = threading.Lock()
+
+    def attempt(self, request: Request) -> bool:
+        """Make a request once, and return whether it got through."""
+        with suppress(StoreError):
+            self.store.health.ask(request)
+            return True
+        return False
 
     def send(self, changes: list[Change]) -> bool:
         """Returns false if they were given up."""
@@ -53,15 +81,41 @@ class Corrections:
             # After an outage a change may apply twice, which is safe for a charge but not for a refund.
             sent, changes = changes, [change for change in changes if not change.refund]
             if sent:
-                correct(self._store.runner, sent)
+                correct(self.store.runner, sent)
 
-        return not changes or self._now(request) or self._soon is not None
+        if changes and self._insist:
+            self._insist(request)
+        elif changes:
+            return self.attempt(request)
+        return True
 
     def send_late(self, changes: list[Change]) -> None:
-        (self._soon or self._now)(partial(correct, self._store.runner, changes))
+        if not self._soon:
+            self.send(changes)
+            return
+        with self._lock:
+            if not 0 < len(self._late) < _MOST_CHANGES:
+                self._late = {}
+                self._soon(partial(self._send_together, self._late))
+            for change in changes:
+                first = self._late.setdefault((change.key, change.rule.id, change.receipt), change)
+                if first is not change:
+                    first.refund = first.charge = first.charge + change.charge
+
+    def _send_together(self, late: dict[Any, Change]) -> None:
+        with self._lock:
+            if self._late is late:
+                self._late = {}
+        correct(self.store.runner, list(late.values()))
 
     def pause(self, keys: list[str], duration: int) -> bool:
-        return self._now(partial(self._store.pause, keys, duration))
+        return (self._insist or self.attempt)(partial(self.store.pause, keys, duration))
+
+    def log_once(self, problem: str) -> None:
+        """The work is done by the time that these come to light, so an exception would only have it done again."""
+        if problem not in self._logged:
+            self._logged.add(problem)
+            logger.error("%s", problem)
 
 
 class Charges:
@@ -69,77 +123,172 @@ class Charges:
 
     _claims: Sequence[Claim] = ()
     _grant: Grant | None = None
-    _settled: float | None = None
+    #: The thread that runs the message, until it has ended.
+    _thread: int | None = None
+    #: Those of the last message that this process began.
+    _workers_corrections: Corrections | None = None
 
     def __init__(self, corrections: Corrections, owner: str) -> None:
         self._corrections, self._owner = corrections, owner
+        #: The costs that have replaced the estimates, by key and rule.
+        self._settled: dict[tuple[str, str], float] = {}
 
     def accept(self, claims: Sequence[Claim], grant: Grant | None, lag: float) -> None:
         """The work starts now, ``lag`` milliseconds after the store was asked. With no grant, the store was down."""
         self._claims, self._grant = claims, grant
         # The store dated the start when it granted it. A later start must count from now, or it would free quota early.
-        if lag > 2:
-            late = [(key, rule, at) for key, rule, at in self._charged() if lag > rule.margin / 2]
-            if late:
-                self._corrections.send_late([Change(key, rule, at, rule.cost, rule.cost) for key, rule, at in late])
+        if lag > 2 and (late := [each for each in self._changes() if lag > each.rule.margin / 2]):
+            for change in late:
+                change.refund = change.charge = change.rule.cost
+            self._corrections.send_late(late)
 
     def begin(self, claims: Sequence[Claim], grant: Grant | None, lag: float) -> None:
-        """Like ``accept``, for a message: ``settle()`` finds these charges from its actor, until ``end``."""
+        """Like ``accept``, for a message: its actor finds these charges until ``end``."""
         self.accept(claims, grant, lag)
+        self._thread = threading.get_ident()
+        if Charges._workers_corrections is not self._corrections:
+            Charges._workers_corrections = self._corrections
         _running.set(self)
 
     def end(self) -> None:
         """It may be called again, or with no ``begin``."""
+        self._thread = None
         _running.set(None)
 
-    def settle(self, cost: float) -> None:
-        if not any(rule.weighted for _, _, rule in rules_of(self._claims)):
-            # The work is done by now, so an exception would only have it done again.
-            if self._owner not in self._corrections.logged:
-                self._corrections.logged.add(self._owner)
-                logger.warning(
-                    "settle() changed nothing for %r, because none of its limits has a cost. "
-                    "Give the Limit, or acquire(), an estimate, as in cost=1.",
-                    self._owner,
-                )
-            return
-        changes = []
-        for key, rule, receipt in self._charged():
-            if rule.weighted and (extra := cost - (rule.cost if self._settled is None else self._settled)):
-                changes.append(Change(key, rule, receipt, max(-extra, 0), max(extra, 0)))
-        if self._corrections.send(changes):
-            self._settled = cost
+    def settle(self, cost: float | None, by_unit: Mapping[str, float]) -> None:
+        rules = [rule for _, _, rule in rules_of(self._claims)]
+        units = {singular(rule.unit): rule.unit for rule in rules if rule.unit}
+        costs: dict[str | None, float] = {singular(unit): real for unit, real in by_unit.items()}
+        # Where a callable chooses the limits, some messages may have none.
+        for unit in [unit for unit in by_unit if rules and singular(unit) not in units]:
+            fix = values.suggestion(unit, units.values()) or f" Give one unit={unit!r}."
+            self._log(f"settle({unit}=...)", f"none of its limits counts {unit}.{fix}")
+        others = [rule for rule in rules if rule.weighted and not (rule.unit and singular(rule.unit) in costs)]
+        if cost is not None and not others:
+            fix = "Give the Limit, or acquire(), an estimate, as in cost=1."
+            self._log("settle()", f"none of its limits has a cost. {fix}")
+        elif cost is not None and (len({rule.cost for rule in others}) > 1 or len(units_of(others)) > 1):
+            fix = "Give each Limit a unit, and name it, as in settle(tokens=6000, cents=3)."
+            self._log("settle()", f"its limits count different things. {fix}")
+            cost = None
+
+        def real_cost(rule: Rule) -> float | None:
+            return costs.get(rule.unit and singular(rule.unit), cost if rule.weighted else None)
+
+        self._replace_costs(real_cost)
 
     def refund(self) -> None:
-        self._corrections.send([Change(key, rule, at, rule.cost, 0) for key, rule, at in self._charged()])
+        self._replace_costs(lambda rule: 0)
+
+    def _replace_costs(self, real_cost: Callable[[Rule], float | None]) -> None:
+        changes, settled = [], self._settled.copy()
+        for change in self._changes():
+            name, real = (change.key, change.rule.id), real_cost(change.rule)
+            if real is not None and (extra := real - settled.get(name, change.rule.cost)):
+                change.refund, change.charge, settled[name] = max(-extra, 0), max(extra, 0), real
+                changes.append(change)
+        if self._corrections.send(changes):
+            self._settled = settled
+
+    def observe(self, quotas: list[Quota], limiter: LimiterName | None) -> None:
+        claims = self._claims_of(limiter, "observe()")
+        known = [quota for quota in quotas if quota.left is not None and quota.seconds is not None][:_MOST_QUOTAS]
+        if not (claims and known and self._grant):
+            return
+        totals, readings = {(each.key, each.rule.id): each.total for each in self._changes()}, []
+        for quota, key, rule in limits_for(claims, known):
+            # A reset "in 0 seconds" has been rounded down.
+            reading = {"name": quota.name, "limit": quota.limit, "left": quota.left, "resets_in": quota.seconds or 1}
+            reading |= {"key": key, "rule": rule.id, "unit": rule.unit, "total": totals[key, rule.id]}
+            readings.append({name: value for name, value in reading.items() if value is not None})
+        if not readings:
+            fix = "Tokens go to a Limit with unit='tokens', and requests to one with no cost."
+            self._log("observe()", f"none of its limits counts what the headers do. {fix}")
+            return
+        # It is not repeated after an outage, by when it would be out of date.
+        request = {"readings": readings, "started": self._grant.now}
+        self._corrections.attempt(partial(self._corrections.store.runner.run, "correct", request, object))
 
     def pause(self, retry: RetryAfter) -> tuple[list[str], bool]:
         """Do what the exception asks. Returns the keys that it pauses, and whether the store has heard yet."""
-        keys = keys_to_pause(self._claims)
-        return keys, bool(keys) and self._corrections.pause(keys, retry.delay)
+        keys = keys_to_pause(self._claims_of(retry.limiter, "RetryAfter"), retry.delay)
+        is_paused = bool(keys) and self._corrections.pause(keys, retry.delay)
+        # This comes second, or what it frees could start before the pause.
+        if retry.refund:
+            self.refund()
+        return keys, is_paused
 
-    def _charged(self) -> Iterator[tuple[str, Rule, float]]:
-        """Each rule with its key and its receipt."""
+    def _claims_of(self, limiter: LimiterName | None, call: str) -> list[RateClaim]:
+        claims = [claim for claim in self._claims if isinstance(claim, RateClaim)]
+        chosen = [claim for claim in claims if limiter is None or limiter in claim.limiters]
+        if claims and not chosen:
+            hint = values.suggestion(str(limiter), {name for claim in claims for name in claim.limiters})
+            self._log(call, f"none of its limits comes from the limiter {limiter!r}.{hint}")
+        return chosen
+
+    def _changes(self) -> Iterator[Change]:
+        """A change for each rule, which so far changes nothing."""
         if self._grant:
             for key, index, rule in rules_of(self._claims):
-                yield key, rule, self._grant.receipts[key][index]
+                # The receipts are followed by the totals.
+                receipts = self._grant.receipts[key]
+                yield Change(key, rule, receipts[index], 0, 0, receipts[len(receipts) // 2 + index])
 
+    def _log(self, call: str, reason: str) -> None:
+        self._corrections.log_once(f"{call} changed nothing for {self._owner!r}, because {reason}")
 
-def keys_to_pause(claims: Sequence[Claim]) -> list[str]:
-    """A service that refuses one tenant has not refused the others."""
-    rates = [claim for claim in claims if isinstance(claim, RateClaim)]
-    return [claim.key for claim in rates if claim.by is not None] or [claim.key for claim in rates]
+    @classmethod
+    def running(cls, call: str) -> "Charges | None":
+        """Those of the message whose actor makes this call, if it is one's."""
+        charges = _running.get()
+        if charges and charges._thread == threading.get_ident():
+            return charges
+        thread = threading.current_thread()
+        if charges and charges._thread and not _has_only_inherited(thread):
+            return charges
+        # Dramatiq's threads also run actors that have no guards, and a program may call an actor directly.
+        runs_actors = thread is threading.main_thread() or type(thread).__module__.startswith("dramatiq.")
+        if cls._workers_corrections and (charges or not runs_actors):
+            cls._workers_corrections.log_once(
+                f"{call} changed nothing, because it was called on a thread or in a task that is not a running "
+                "message's. Call it in the actor itself, or pass the work on with contextvars.copy_context().run."
+            )
+        return None
 
 
 #: The charges of the message that this thread runs. An async actor's task inherits them.
 _running: ContextVar[Charges | None] = ContextVar("dramatiq_guards_charges", default=None)
+_mark: ContextVar[object] = ContextVar("dramatiq_guards_mark")
 
 
-def settle(cost: float) -> None:
-    """Replace the estimated cost of this message's limits that have a ``cost`` with the real one.
+def _has_only_inherited(thread: threading.Thread) -> bool:
+    """From Python 3.14, a pool's thread may keep the context of the message that made it, whoever it works for."""
+    _mark.set(mark := object())
+    return (getattr(thread, "_context", None) or {}).get(_mark) is mark
 
-    It does nothing when the actor is called directly, as a function.
+
+def real_costs(cost: float | None, by_unit: dict[str, float]) -> tuple[float | None, dict[str, float]]:
+    """The arguments of ``settle()``, checked."""
+    if cost is not None or not by_unit:
+        cost = values.explained(parse_cost, cost, "The cost given to settle()")
+    return cost, {unit: values.explained(parse_cost, each, f"settle()'s {unit}") for unit, each in by_unit.items()}
+
+
+def settle(cost: float | None = None, **by_unit: float) -> None:
+    """Replace this message's estimated costs with the real ones, as in ``settle(tokens=6000, cents=3)``.
+
+    A bare cost is for the limits that have a ``cost``. It does nothing when the actor is called directly.
     """
-    real = values.explained(parse_cost, cost, "The cost given to settle()")
-    if charges := _running.get():
-        charges.settle(real)
+    costs = real_costs(cost, by_unit)
+    if charges := Charges.running("settle()"):
+        charges.settle(*costs)
+
+
+def observe(headers: Headers, *, limiter: str | Enum | None = None) -> None:
+    """Keep all starts on this message's limits within what a response's headers say is left.
+
+    It does nothing when the actor is called directly.
+    """
+    quotas, name = quotas_in(headers), optional_limiter(limiter)
+    if charges := Charges.running("observe()"):
+        charges.observe(quotas, name)

@@ -1,15 +1,32 @@
--- Changes what a running message was charged.
--- Input:  changes, each with key, rule, receipt, refund and charge
+-- What a message or a caller tells the store about its quotas, once it has asked for them.
+-- Input:  any of
+--   changes               to what was charged, each with key, rule, receipt, refund, charge and total
+--   readings and started  what the response to a call that started then says (see observed.lua)
+--   withdrawn and ticket  the keys at which a caller has stopped waiting
 local lines = require('lines')
 local rate = require('rate')
 local reply = require('reply')
 local request = require('request')
+local states = require('states')
+
+local input = request.input
 
 return reply.once(function()
-  for _, change in ipairs(request.input.changes) do
-    if change.refund > 0 then rate.refund(change.key, change.rule, change.refund, change.receipt) end
-    if change.charge > 0 then rate.charge(change.key, change.rule, change.charge) end
-    if change.refund > change.charge then lines.wake(change.key) end
+  local has_more_room = {}
+  for _, change in ipairs(input.changes or {}) do
+    local key, extra = change.key, change.charge - change.refund
+    if change.refund > 0 then rate.refund(key, change.rule, change.refund, change.receipt) end
+    if change.charge > 0 then rate.charge(key, change.rule, change.charge) end
+    if states.of(key).observed then require('observed').correct(states.edit(key), change, extra) end
+    if extra < 0 then has_more_room[key] = true end
   end
-  return {}
+  for _, reading in ipairs(input.readings or {}) do
+    if require('observed').read(reading, input.started) then has_more_room[reading.key] = true end
+  end
+  for _, key in ipairs(input.withdrawn or {}) do
+    require('callers').withdraw(key, input.ticket)
+    has_more_room[key] = true
+  end
+  for key in pairs(has_more_room) do lines.wake(key) end
+  return {}, not input.changes
 end)

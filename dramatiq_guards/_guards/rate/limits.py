@@ -129,7 +129,8 @@ class RateClaims:
                 return lambda message: []
             self._limiters[name] = self._compile(value, name, (*path, name))
             self.limiter_names.add(name)
-        return self._limiters[name]
+        claims = self._limiters[name]
+        return (lambda message: [_within(claim, path[-1]) for claim in claims(message)]) if path else claims
 
     def _fixed_group(self, group: list[Limit], scope: str) -> Claims:
         """The limits that share a ``by`` are one claim, with one line and a counter each."""
@@ -190,12 +191,12 @@ class RateClaims:
         rules: list[Rule] = []
         readers: list[Reader[Rule] | None] = []
         for limit in group:
-            for starts, period in limit.rates:
+            for (starts, period), unit in zip(limit.rates, limit.units, strict=True):
                 # A counter's name leaves the count out, so that retuning a limit keeps its history.
                 kind = "bucket" if limit.burst else str(period)
                 rule_id = f"{kind}.{sum(rule.id.startswith(kind + '.') for rule in rules)}"
                 fixed = 1 if callable(limit.cost) else limit.cost
-                rule = Rule.of(rule_id, starts, period, limit.burst, fixed, limit.weighted)
+                rule = Rule.of(rule_id, starts, period, limit.burst, fixed, limit.weighted, unit)
                 # Which calendar it has is known only for each message.
                 rules.append(rule if limit.resets is None else replace(rule, calendar=""))
                 readers.append(self._rule_reader(limit, rules[-1]))
@@ -233,6 +234,10 @@ def _for_message(
     rules: tuple[Rule, ...], readers: list[Reader[Rule] | None], message: MessageProxy
 ) -> tuple[Rule, ...]:
     return tuple(read(message) if read else rule for rule, read in zip(rules, readers, strict=True))
+
+
+def _within(claim: Claim, limiter: str) -> Claim:
+    return replace(claim, within=(*claim.within, str(limiter))) if isinstance(claim, RateClaim) else claim
 
 
 def _together(parts: list[Claims]) -> Claims:

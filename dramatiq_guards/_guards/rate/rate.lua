@@ -3,7 +3,8 @@
 --   ends                          when nothing will be used any more
 --   count, period, margin, burst  the rule of the last start, so that `status` can show it
 --   resets                        the same, for a calendar quota
--- The state's `tenant` is the tenant of the last start.
+-- The state's `tenant` is the tenant of the last start. Its `totals` are what all starts have cost, by rule, which
+-- tells how much has started since any one of them.
 local overrides = require('overrides')
 local request = require('request')
 local states = require('states')
@@ -21,29 +22,41 @@ function rate.counter_of(key, rule)
   return counter and counter.ends > now and counter or nil
 end
 
-function rate.charge(key, rule, amount, warm_up)
+-- The counter with this id, which is made if there is none.
+function rate.counter_to_charge(key, rule, id)
   local state = states.edit(key)
-  local counter = rate.counter_of(key, rule) or {amount = 0, ends = 0}
   state.counters = state.counters or {}
-  state.counters[rule.id] = counter
+  local counter = state.counters[id]
+  if not counter or counter.ends <= now then counter = {amount = 0, ends = 0} end
   counter.count, counter.period, counter.margin, counter.burst = rule.count, rule.period, rule.margin, rule.burst
-  counter.resets = rule.resets
-  return rate.meter_of(rule).charge(key, overrides.rule(key, rule), counter, amount, warm_up or 0)
+  state.counters[id], counter.resets, counter.is_overridden = counter, rule.resets, nil
+  return counter
+end
+
+function rate.charge(key, rule, amount, warm_up)
+  local in_force = overrides.rule(key, rule)
+  if in_force.second_id then return require('overridden').charge(key, rule, in_force, amount, warm_up or 0) end
+  return rate.meter_of(rule).charge(key, in_force, rate.counter_to_charge(key, rule, rule.id), amount, warm_up or 0)
 end
 
 function rate.refund(key, rule, amount, receipt)
-  local counter = rate.counter_of(key, rule)
-  if counter then
-    states.edit(key)
-    rate.meter_of(rule).refund(key, overrides.rule(key, rule), counter, amount, receipt)
+  local in_force = overrides.rule(key, rule)
+  for _, each in ipairs({in_force.second_id and rule or in_force, in_force.id ~= rule.id and in_force or nil}) do
+    local counter = rate.counter_of(key, each)
+    if counter then
+      states.edit(key)
+      local meter = (rule.burst or rule.resets) and rate.meter_of(rule) or require('window_log')
+      meter.refund(key, each, counter, amount, receipt)
+    end
   end
 end
 
 -- When there is room for the claim, after the costs that are `ahead` of it, by rule.
 function rate.room_at(claim, ahead)
-  local at = now
+  local at, state = now, states.of(claim.key)
   for _, rule in ipairs(claim.rules) do
     local wanted = rule.cost + (ahead and ahead[rule.id] or 0)
+    if state.observed then at = math.max(at, require('observed').room_at(state, rule.id, wanted)) end
     rule = overrides.rule(claim.key, rule)
     at = math.max(at, rate.meter_of(rule).room_at(claim.key, rule, rate.counter_of(claim.key, rule), wanted))
   end
@@ -58,14 +71,18 @@ function rate.ready_at(claim, state)
   return reserved and math.max(at, math.min(rate.room_at(claim, reserved), lapses_at)) or at
 end
 
+-- The grant gets a receipt for each rule, and then each rule's total.
 function rate.take(claim, starter, grant)
-  local receipts = {}
+  local state, receipts = states.of(claim.key), {}
+  local totals = state.totals or {}
   for index, rule in ipairs(claim.rules) do
     receipts[index] = rate.charge(claim.key, rule, rule.cost, starter.warm_up)
+    totals[rule.id] = (totals[rule.id] or 0) + rule.cost
+    receipts[#claim.rules + index] = totals[rule.id]
   end
   grant.receipts = grant.receipts or {}
   grant.receipts[claim.key] = receipts
-  states.of(claim.key).tenant = starter.tenant
+  state.tenant, state.totals = starter.tenant, totals
 end
 
 function rate.undo(claim, _, grant)

@@ -7,7 +7,7 @@ local now = request.now
 local EPSILON = 1e-9
 local window = {}
 
-local function slot_of(rule, time)
+function window.slot_of(rule, time)
   return math.floor(time * 1000 / math.max(rule.period, 1000))
 end
 
@@ -40,24 +40,15 @@ function window.room_at(key, rule, counter, wanted)
   return at + windows * span
 end
 
--- Returns the receipt that `refund` needs.
+-- Returns the receipt that a refund needs (see window_log.lua).
 function window.charge(key, rule, counter, amount, warm_up)
-  if counter.time and slot_of(rule, now) > slot_of(rule, counter.time) then
+  if counter.time and window.slot_of(rule, now) > window.slot_of(rule, counter.time) then
     require('window_log').append(key, rule, counter)
   end
   counter.time = math.max(counter.time or now + math.floor(math.min(warm_up, rule.period / 10)), now)
   counter.amount = counter.amount + amount
   counter.ends = counter.time + rule.period + rule.margin
   return counter.time
-end
-
-function window.refund(key, rule, counter, amount, receipt)
-  local slot = slot_of(rule, receipt)
-  if slot == slot_of(rule, counter.time) then
-    counter.amount = math.max(0, counter.amount - amount)
-  elseif counter.logged then
-    require('window_log').refund(key, rule, counter, amount, slot, slot_of)
-  end
 end
 
 return window

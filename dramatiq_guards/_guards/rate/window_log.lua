@@ -56,9 +56,12 @@ function window_log.append(key, rule, counter)
   counter.logged, counter.amount = (alone and 0 or counter.logged) + counter.amount, 0
 end
 
--- Takes up to `amount` off the entry of one slot. `slot_of` gives a time's slot.
-function window_log.refund(key, rule, counter, amount, slot, slot_of)
-  local log = states.log_of(key, rule.id)
+-- Takes up to `amount` off the entry that a start went into, which may still be the counter's own.
+function window_log.refund(key, rule, counter, amount, receipt)
+  local log, slot_of = states.log_of(key, rule.id), require('window').slot_of
+  local slot = slot_of(rule, receipt)
+  if slot == slot_of(rule, counter.time) then counter.amount = math.max(0, counter.amount - amount) end
+  if slot == slot_of(rule, counter.time) or not counter.logged then return end
   for index = -1, -(tonumber(redis.pcall('LLEN', log)) or 0), -1 do
     local time, logged = parse_entry(redis.call('LINDEX', log, index))
     if slot_of(rule, time) == slot then
