@@ -11,6 +11,7 @@ from contextlib import contextmanager
 
 import dramatiq
 from dramatiq.brokers.redis import RedisBroker
+from dramatiq_guards._worker.needs import arrival_of, claims_of, needs_of
 from support import wait_until
 from support.fleet import Fleet
 from support.servers import RedisServer
@@ -20,7 +21,6 @@ from dramatiq_guards import Control, Limit, install, web
 from dramatiq_guards._ops.cli.output import json_text
 from dramatiq_guards._store.scripts import lua_files, script
 from dramatiq_guards._worker.guard import gate_of
-from dramatiq_guards._worker.needs import arrival_of, claims_of, needs_of
 
 OPEN_PAGES, REFRESH_SECONDS, SHARE_SECONDS = 10, 2, 10
 #: The workers' speed is taken for this long with the pages open and with them closed, so many times in turn.

@@ -20,6 +20,7 @@ import callers  # noqa: E402
 import chart  # noqa: E402
 import interfaces  # noqa: E402
 import line  # noqa: E402
+import observed  # noqa: E402
 import on_call  # noqa: E402
 import overhead  # noqa: E402
 import scale  # noqa: E402
@@ -28,7 +29,7 @@ import unique  # noqa: E402
 from support import chaos  # noqa: E402
 from support.servers import RabbitServer, RedisServer  # noqa: E402
 
-PARTS = ("overhead", "backlogs", "line", "callers", "scale", "tenants", "unique", "on-call", "interfaces", "chaos")
+PARTS = "overhead backlogs line callers observed scale tenants unique on-call interfaces chaos".split()  # noqa: SIM905
 LIBRARIES = ("dramatiq", "redis", "limits", "pybreaker", "pydocket", "pyrate-limiter", "throttled-py")
 
 
@@ -69,6 +70,8 @@ def main(parts, rounds, longest_line, seed):
         line.report(show)
     if "callers" in parts:
         callers.report(show)
+    if "observed" in parts:
+        observed.report(show)
     if "scale" in parts:
         scale.report(show, longest_line)
     if "tenants" in parts:

@@ -11,6 +11,7 @@ import dramatiq
 import psutil
 from backlogs import Load, share_used
 from dramatiq.brokers.redis import RedisBroker
+from dramatiq_guards._worker.needs import arrival_of, claims_of, needs_of
 from overhead import microseconds_a_message
 from support import released, wait_until
 from support.fleet import Fleet
@@ -18,7 +19,6 @@ from support.servers import RabbitServer, RedisServer
 
 from dramatiq_guards import Control, Limit, install
 from dramatiq_guards._worker.guard import gate_of
-from dramatiq_guards._worker.needs import arrival_of, claims_of, needs_of
 
 APP = """
     from dramatiq.brokers.rabbitmq import RabbitmqBroker

@@ -8,7 +8,7 @@ from support import wait_until
 from dramatiq_guards._copies.keeper import Copies
 from dramatiq_guards._worker.gate import find_gate
 
-DELAY_QUEUE, WAITERS = "default.DQ", "{dramatiq-guards}:v2:waiters"
+DELAY_QUEUE, WAITERS = "default.DQ", "{dramatiq-guards}:v3:waiters"
 
 
 class Waiting:

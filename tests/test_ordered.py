@@ -1,5 +1,7 @@
 """``overlap_ordered``: one key's messages start in the order sent, and each only when the one before has ended."""
 
+from unittest.mock import Mock
+
 import dramatiq
 import pytest
 from dramatiq.middleware import CurrentMessage
@@ -165,7 +167,7 @@ def test_a_failed_enqueue_blocks_nothing(on_redis, monkeypatch):
     app, ran = on_redis(waiting="broker"), []
     job = ordered(ran)
     with monkeypatch.context() as patch, pytest.raises(OSError):
-        patch.setattr(app.broker, "do_enqueue", lambda *args: open("/no/such/file"), raising=False)
+        patch.setattr(app.broker, "do_enqueue", Mock(side_effect=OSError), raising=False)
         job.send("a", 0)
     job.send("a", 1)
     app.work()

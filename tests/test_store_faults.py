@@ -97,7 +97,7 @@ def test_lines_survive_an_outage_of_the_brokers_own_redis(fleet, cleanup, outage
 
     def only_unacknowledged_are_left():
         held = sum(server.client.scard(key) for key in server.client.keys("dramatiq:__acks__*"))
-        return left() <= held and not server.client.exists("{dramatiq-guards}:v2:waiters")
+        return left() <= held and not server.client.exists("{dramatiq-guards}:v3:waiters")
 
     wait_until(only_unacknowledged_are_left, 60)
     time.sleep(0.5)

@@ -165,7 +165,7 @@ def test_sentinel_as_the_broker_too_keeps_what_a_taken_message_sends_to_the_form
     job.send()
     app.broker.join("default")
     app.control.resume("@job")
-    wait_until(lambda: runs and not successor.exists("{dramatiq-guards}:v2:waiters"))
+    wait_until(lambda: runs and not successor.exists("{dramatiq-guards}:v3:waiters"))
     assert successor.exists("dramatiq:default.DQ.msgs" if ending == "retry" else "dramatiq:default.XQ")
 
 
@@ -194,7 +194,7 @@ def test_the_broker_keeps_a_message_until_the_stores_replica_has_it(on_redis, cl
     app.work()
     replica.kill() if fate == "killed" else replica.client.execute_command("REPLICAOF", "NO", "ONE")
     job.send()
-    wait_until(lambda: primary.client.exists("{dramatiq-guards}:v2:waiters"))
+    wait_until(lambda: primary.client.exists("{dramatiq-guards}:v3:waiters"))
     if fate == "promoted":
         proxy.upstream = ("127.0.0.1", replica.port)
         primary.client.execute_command("REPLICAOF", "127.0.0.1", replica.port)

@@ -8,7 +8,6 @@ local pools = require('pools')
 local records = require('records')
 local reply = require('reply')
 local request = require('request')
-local states = require('states')
 local timers = require('timers')
 
 local now, prefix, shared_prefix = request.now, request.prefix, request.shared_prefix
@@ -55,7 +54,7 @@ return reply.with({
   due_in = next(due_in) and due_in,
   epoch = epoch,
   is_subscribed = leases.is_connected(request.worker),
-  has_more = states.sweep(AT_ONCE) or has_more,
+  has_more = require('sweep')(AT_ONCE) or has_more,
   has_old_waiters = redis.call('EXISTS', unpack(SIGNS_OF_OLD_FORMATS)) > 0,
   notices = reply.list(notices.take()),
 })

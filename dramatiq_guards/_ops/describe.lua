@@ -26,7 +26,8 @@ end
 
 -- A counter has the fields of its last rule, so it can stand for that rule.
 local function quota_of(key, id, counter, with_starts)
-  counter.id = id
+  counter = require('overridden').rule_of(key, id, counter)
+  if not counter then return nil end
   local meter, rule = rate.meter_of(counter), overrides.rule(key, counter)
   local is_overridden = rule.count ~= counter.count or rule.period ~= counter.period
   return {

@@ -21,7 +21,7 @@ from .._config.retry_after import RetryAfter
 from .._config.schema import MESSAGE_OPTIONS, NOTE
 from .._dramatiq.actors import wait_for_cancelled_coroutine
 from .._dramatiq.note import Note, note_of, with_note
-from .._dramatiq.sending import BROKER_ERRORS, resend
+from .._dramatiq.sending import broker_errors, resend
 from .._guards.kinds import UNIQUE
 from .._guards.unique.demand import Return
 from . import ordered
@@ -123,7 +123,7 @@ class Delivery:
             self.phase = Phase.RUNNING
             return function(*args, **kwargs)
         except (Interrupt, RuntimeError) as error:
-            if self.job and self.job.has_leases:
+            if self.has_locks:
                 wait_for_cancelled_coroutine(error)
             raise
         finally:
@@ -154,6 +154,10 @@ class Delivery:
     def will_come_back(self) -> bool:
         return isinstance(self.outcome, Wait | Release | GiveBack)
 
+    @property
+    def has_locks(self) -> bool:
+        return self.job is not None and self.job.has_leases
+
     def should_retry(self, job: Job, budget: SharedBudget, retries: int, exception: BaseException) -> bool:
         if isinstance(self.outcome, Fail):
             return False
@@ -173,12 +177,9 @@ class Delivery:
         self.outcome, self.phase = Retried(retry, delay, copy_context()), Phase.ENDED
         return retry
 
-    def postpone(self, call: Callable[[], object]) -> bool:
-        """If the message has locks, keep this until they are freed. What goes on from the message may need them."""
-        if not (self.job and self.job.has_leases):
-            return False
+    def postpone(self, call: Callable[[], object]) -> None:
+        """Keep this until the locks are freed. What goes on from the message may need them."""
         self._postponed += (partial(copy_context().run, call),)
-        return True
 
     # Just before the acknowledgement, where no interrupt lands.
 
@@ -287,7 +288,7 @@ def _insist(job: Job, enqueue: Callable[[], object]) -> None:
         try:
             enqueue()
             return
-        except BROKER_ERRORS as error:
+        except broker_errors() as error:
             logger.debug("The broker did not take message %s back: %r", job.message.message_id, error)
             time.sleep(_RETRY_SECONDS)
         except Exception as error:

@@ -7,11 +7,12 @@ import itertools
 from dataclasses import dataclass
 from math import inf
 
+from dramatiq_guards._lines.routes import Route
+
 from dramatiq_guards._guards.unique.demand import UniqueClaim
 from dramatiq_guards._guards.unique.sends import FollowSend, Numbered, NumberSend, Send, Unique
 from dramatiq_guards._lines.replies import Nothing
 from dramatiq_guards._lines.requests import Arrival, Done, Ending, Execution, Needs, Wish
-from dramatiq_guards._lines.routes import Route
 from dramatiq_guards._lines.store import Store
 
 LEASE, HOUR, DAY = 3000, 3_600_000, 86_400_000
