@@ -13,6 +13,7 @@ from dramatiq_guards._guards.rate.claim import RateClaim, Rule
 from dramatiq_guards._lines.claims import Needs, Route, stored
 from dramatiq_guards._lines.requests import Arrival, Done, Ending, Execution, Revision, Step
 from dramatiq_guards._lines.store import Start, Store
+from dramatiq_guards._ops.operator import Operator, name_for
 
 from .rules import BEAT, LEASE, PROMPT, Rules
 
@@ -122,7 +123,7 @@ class World:
         self.clock, self.store = clock, Store(clock.client, prefix="test", lease=LEASE, warm_up=250)
         self.pools = [each if isinstance(each, Pool) else Pool(each, [f"q{n}"]) for n, each in enumerate(pools)]
         self.queues = sorted({queue for pool in self.pools for queue in pool.queues})
-        self.rules = Rules(clock, self.pools)
+        self.operator, self.rules = Operator(self.store.runner), Rules(clock, self.pools)
         self.waiting, self.started = self.rules.waiting, self.rules.started
         #: All messages; those that the broker has; and those of these that a consumer will offer to the line.
         self.messages, self.queued, self._prefetched = [], [], []
@@ -184,28 +185,26 @@ class World:
     # Operators, and accidents.
 
     def pause(self, key, duration=None, by_operator=True):
-        request = (
-            {"keys": [key]} | ({"duration": duration} if duration else {}) | ({"scopes": []} if by_operator else {})
-        )
-        self._operate("pause", request)
+        if by_operator:
+            self.operator.pause([key], [], duration)
+        else:
+            self.store.pause([key], duration)
+        self._note_change()
         self.rules.pause(key, self.clock.now + (duration or inf), by_operator)
 
     def resume(self):
-        self._operate("resume", {"keys": list(self.rules.paused)})
+        self.operator.resume(list(self.rules.paused))
+        self._note_change()
         self.rules.paused.clear()
         self.rules.halted.clear()
 
     def purge(self, choice):
         if stored_messages := self.rules.asleep + self.waiting:
             message = stored_messages[choice % len(stored_messages)]
-            self.store.step(Step(done=[Done("", message.id, message.id, False, False)]))
+            assert self.operator.steer("purge", [name_for(message.id)])
             self.rules.leaves(message)
             message.ends.append("purged")
             self._note_change()
-
-    def _operate(self, command, request):
-        self.store.runner.run(command, request, object)
-        self._note_change()
 
     def kill(self, choice):
         pool = self.pools[choice % len(self.pools)]
