@@ -14,7 +14,7 @@ from support.servers import RedisServer
 def test_a_short_chaos_run(tmp_path):
     report = chaos.run(messages=1500, rate=100, seed=1, folder=tmp_path)
     assert report.worker_kills and report.redis_kills
-    assert (report.lost, report.windows_over_quota, report.overlaps) == (0, 0, 0)
+    assert (report.lost, report.windows_over_quota, report.overlaps, report.keys_out_of_order) == (0, 0, 0, 0)
     assert report.repeats <= report.most_repeats
 
 

@@ -6,7 +6,7 @@ import uuid
 from pathlib import Path
 
 import pytest
-from support import chaos, most_at_once, most_in_window, tenants, wait_until
+from support import chaos, endpoints, most_at_once, most_in_window, tenants, wait_until
 
 pytestmark = pytest.mark.rabbitmq
 
@@ -134,7 +134,7 @@ def test_two_pools_with_different_actors_run_only_their_own(rabbit, fleet, redis
 def test_a_short_chaos_run(tmp_path, rabbit):
     report = chaos.run(messages=1500, rate=100, seed=1, folder=tmp_path, rabbit=rabbit)
     assert report.worker_kills and report.redis_kills
-    assert (report.lost, report.windows_over_quota, report.overlaps) == (0, 0, 0)
+    assert (report.lost, report.windows_over_quota, report.overlaps, report.keys_out_of_order) == (0, 0, 0, 0)
     assert report.repeats <= report.most_repeats
 
 
@@ -193,3 +193,7 @@ def test_a_worker_that_dies_while_it_passes_on_delayed_messages_repeats_only_the
     wait_until(lambda: len({run["number"] for run in workers.records("run")}) == 200)
     # The queue is in order, so any repeat comes before the last message. Those in the threads' hands may repeat.
     assert len(workers.records("run")) <= 200 + 20
+
+
+def test_no_ordered_key_loses_its_order_through_failures_an_outage_and_kills(rabbit, tmp_path):
+    endpoints.check_order(100, 10, tmp_path, rabbit)

@@ -13,7 +13,7 @@ from support.servers import RedisServer
 
 from dramatiq_guards._guards.lock.demand import LockClaim
 from dramatiq_guards._lines.requests import Execution
-from dramatiq_guards._lines.store import Store
+from dramatiq_guards._lines.store import Start, Store
 from dramatiq_guards._store.subscription import Subscription
 
 APP = """
@@ -340,13 +340,13 @@ def test_a_worker_that_boots_during_an_outage_gives_holders_their_head_start(on_
 def test_a_worker_that_boots_just_after_an_outage_leaves_a_running_job_its_lock(redis_server, monkeypatch):
     clock, lock = SteppedRedis(redis_server, monkeypatch), [LockClaim("lock:x", True, 1)]
     holder, newcomer = (Store(clock.client, prefix="test", lease=3000) for _ in range(2))
-    grant = holder.start("holder", lock, 600_000, None, None)
+    grant = holder.start(Start("holder", lock, 600_000))
     clock.step(10_000)
     newcomer.beat([])
-    assert newcomer.start("newcomer", lock, 600_000, None, None) is None
+    assert newcomer.start(Start("newcomer", lock, 600_000)) is None
     assert holder.renew([Execution("holder", grant.now, 600_000, lock)], after_outage=True) == []
     clock.step(3001)
-    assert newcomer.start("newcomer", lock, 600_000, None, None)
+    assert newcomer.start(Start("newcomer", lock, 600_000))
 
 
 @pytest.mark.newest_only
@@ -382,24 +382,24 @@ def test_a_heartbeat_that_comes_long_after_its_renewals_does_not_end_the_workers
     subscription = Subscription(holder.runner)
     subscription.read(0)
     before_renewals = holder.beat([]).now
-    holder.start("holder", lock, 600_000, None, None)
+    holder.start(Start("holder", lock, 600_000))
     clock.step(10_000)
     holder.beat([], renewed_since=before_renewals)
-    assert other.start("other", lock, 600_000, None, None) is None
+    assert other.start(Start("other", lock, 600_000)) is None
     # After a whole round that did not renew it, the lease is one that the worker has abandoned.
     holder.beat([], renewed_since=clock.now)
-    assert other.start("other", lock, 600_000, None, None)
+    assert other.start(Start("other", lock, 600_000))
     subscription.close()
 
 
 def test_a_lock_is_renewed_until_the_store_has_heard_of_its_end(on_redis, monkeypatch):
-    app, finish = on_redis(lease="1s"), Store.finish
+    app, step = on_redis(lease="1s"), Store.step
 
-    def late_finish(store, ending):
+    def late_step(store, request):
         time.sleep(1.5)
-        return finish(store, ending)
+        return step(store, request)
 
-    monkeypatch.setattr(Store, "finish", late_finish)
+    monkeypatch.setattr(Store, "step", late_step)
     dramatiq.actor(lambda: None, actor_name="job", overlap_key=True).send()
     app.work()
     app.broker.join("default")

@@ -373,14 +373,14 @@ def test_a_dead_letter_that_is_enqueued_again_replaces_no_other(start, idle_for,
 @pytest.mark.parametrize("priorities", [(-1, 10), (10, -1, 10, 10)], ids=str)
 @pytest.mark.parametrize("options", [{}, {"debounce": "100ms"}], ids=str)
 def test_the_most_urgent_priority_of_collapsed_sends_survives(start, priorities, options):
-    guards, index = start(), Indexer(rate_limit="1/2s", max_retries=1, **options)
+    guards, index = start(), Indexer(rate_limit="1/hour", max_retries=1, **options)
     for record in (1, 2):
         index.send(record, f"other {record}")
         guards.travel("200ms")
     for version, priority in enumerate(priorities, 1):
         index.actor.send_with_options(args=(7, version), wait_priority=priority)
         guards.run_due()
-    guards.travel("1min")
+    guards.travel("3h")
     assert index.runs == ["other 1", len(priorities), "other 2"]
 
 

@@ -7,21 +7,20 @@ import itertools
 from dataclasses import dataclass
 from math import inf
 
-from dramatiq_guards._lines.routes import Route
-
 from dramatiq_guards._guards.unique.demand import UniqueClaim
 from dramatiq_guards._guards.unique.sends import FollowSend, Numbered, NumberSend, Send, Unique
+from dramatiq_guards._lines.claims import Needs, Route, stored
 from dramatiq_guards._lines.replies import Nothing
-from dramatiq_guards._lines.requests import Arrival, Done, Ending, Execution, Needs, Wish
+from dramatiq_guards._lines.requests import Arrival, Done, Ending, Execution, Step
 from dramatiq_guards._lines.store import Store
 
 LEASE, HOUR, DAY = 3000, 3_600_000, 86_400_000
-KEY, ROUTE = "unique:key", Route.of("broker", "queue", "job")
+KEY, ROUTE = "unique:key", Route("broker", "queue", "job")
 CLAIM = UniqueClaim(KEY, True, 1)
 
 
 def needs_of(message):
-    return Needs([CLAIM], ROUTE.address, message.priority, 1, 10**6, "digest")
+    return stored(Needs(ROUTE, (CLAIM,), message.priority, 10**6))
 
 
 @dataclass(eq=False)
@@ -104,7 +103,7 @@ class UniqueWorld:
 
     def take(self, fate="acknowledged"):
         token = next(self.names)
-        taken = self.store.take(Wish(token, [ROUTE.address], [0], False)).taken
+        taken = next(iter(self.store.step(Step(tokens=[token], addresses=[ROUTE.address], priorities=[0])).taken), None)
         if taken and fate == "acknowledged":
             self._admit(self.waiting[taken.origin], token, taken)
         return taken
@@ -117,7 +116,7 @@ class UniqueWorld:
         self.busy_until = max(self.busy_until, self.clock.now + (back_in or 0) + LEASE) if fate != "success" else 0
         origin = self._rejoin(run) if fate == "back in line" else None
         if fate != "killed":
-            self.store.finish(Ending(run.token, [CLAIM], "success" if fate == "success" else None))
+            self.store.step(Step([Ending(run.token, [CLAIM], "success" if fate == "success" else None)]))
         if fate.startswith("killed"):
             self.queue += [] if run.taken else [message]
             return
@@ -196,31 +195,31 @@ class UniqueWorld:
     def _rejoin(self, run):
         """As after ``RetryAfter``."""
         origin = run.taken.origin if run.taken else next(self.names)
-        arrival = Arrival(f"m{run.message.version}", origin, ROUTE.address, ROUTE.text)
-        self.store.join(needs_of(run.message), arrival, b"body")
+        needs = needs_of(run.message)
+        self.store.join([Arrival(f"m{run.message.version}", origin, needs.name)], [needs], [b"body"])
         self.waiting[origin] = run.message
         return origin
 
     def _acknowledge(self, token, taken):
         if taken:
-            self.store.acknowledge(Done(token, taken.id, taken.origin, False, False))
+            self.store.step(Step(done=[Done(token, taken.id, taken.origin, False, False)]))
             self.waiting.pop(taken.origin, None)
 
     def _admit(self, message, token, taken):
         message.has_arrived, origin = True, taken.origin if taken else next(self.names)
-        arrival = Arrival(f"m{message.version}", origin, ROUTE.address, ROUTE.text, taken and taken.ticket)
+        arrival = Arrival(f"m{message.version}", origin, needs_of(message).name, taken and taken.ticket)
         max_wait = self.debounce and 3 * self.debounce
         unique = Unique(KEY, message.send, self.debounce, max_wait, unnumbered=message.is_unique and not message.send)
-        verdict = self.store.admit(token, needs_of(message), arrival, [ROUTE.address], [], b"body", unique).verdict
-        if verdict == "start":
+        answer = self.store.admit(token, arrival, needs_of(message), [ROUTE.address], [], b"body", unique).answer
+        if answer == "start":
             return self._start(Run(message, token, taken))
-        if verdict == "waiting":
+        if answer == "waiting":
             self.waiting[origin] = message
             return
-        if verdict == "requeue":
+        if answer == "requeue":
             self.queue.append(message)
         else:
-            assert verdict == "collapsed" and message.send
+            assert answer == "collapsed" and message.send
             message.has_collapsed = True
             newer = [each for each in self.messages if each.outdates(message)]
             assert any(each.has_arrived for each in newer), "it gave way to a message that may not exist"
