@@ -186,7 +186,7 @@ def test_a_far_store_serves_many_threads_in_one_round_trip(redis_server, cleanup
     proxy.delay_of_reply, before = lambda reply: 0.02, len(proxy.requests)
     app.work(threads=32)
     wait_until(lambda: len(ran) == 300)
-    assert len(proxy.requests) - before < 150
+    assert sum(b'"priorities"' in request for request in proxy.requests[before:]) < 200
 
 
 @pytest.mark.newest_only

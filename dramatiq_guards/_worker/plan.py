@@ -50,7 +50,9 @@ class Plan:
             raise ConfigurationError(f"{options.where(name)} needs its guard. Add it with install(broker).")
         demands = [guard.demand(options) for guard in guards if options.is_on(guard.option)]
         self.enabled: bool = settings["enabled"]
-        self.is_fair = self.enabled and options.is_on("fair_key")
+        # A default from the settings is only for actors that have a guard.
+        has_line = self.enabled and bool(demands or actor.options.get("fair_key"))
+        self.is_fair = has_line and options.is_on("fair_key")
         if not (demands or "fair_key" in actor.options or any(guard.option in actor.options for guard in guards)):
             for name in ORDER_OPTIONS & options.given.keys() & actor.options.keys():
                 raise ConfigurationError(
@@ -58,10 +60,12 @@ class Plan:
                     f"Add one, such as rate_limit or fair_key, or remove {name}."
                 )
         #: Whether any option gives a message's place in a line.
-        self.is_ranked = self.enabled and any(options[name] is not None for name in ORDER_OPTIONS)
-        self._priority = options.reader("wait_priority", lambda value: None if value is None else priority(value))
-        self._weight = options.reader("fair_weight", lambda value: None if value is None else weight(value))
-        self._fair_key = options["fair_key"] and options.compiled("fair_key", partial(options.key, "fair_key"))
+        self.is_ranked = has_line and any(options[name] is not None for name in ORDER_OPTIONS)
+        if self.is_ranked:
+            self._priority = options.reader("wait_priority", lambda value: None if value is None else priority(value))
+            self._weight = options.reader("fair_weight", lambda value: None if value is None else weight(value))
+        if self.is_fair:
+            self._fair_key = options.compiled("fair_key", partial(options.key, "fair_key"))
         self.is_ordered = self.enabled and options.is_on("overlap_key") and options["overlap_ordered"]
         self._retry_until = options.reader("retry_until", lambda value: None if value is None else deadline(value))
         self.demands = {demand.kind.name: demand for demand in demands if self.enabled}
