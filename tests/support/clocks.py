@@ -23,6 +23,19 @@ def _on_a_stepped_clock(command):
     return script._replace(source=source, sha=hashlib.sha1(source).hexdigest().encode())
 
 
+def set_store_clock(monkeypatch, timestamp):
+    """Has the scripts' clock run on from this time."""
+    shift, shifted = round(timestamp - time.time()), "local clock = redis.call('TIME') clock[1] = clock[1] + {}"
+
+    @cache
+    def script(command):
+        script = scripts.script(command)
+        source = script.source.replace(b"local clock = redis.call('TIME')", shifted.format(shift).encode())
+        return script._replace(source=source, sha=hashlib.sha1(source).hexdigest().encode())
+
+    monkeypatch.setattr(runner, "script", script)
+
+
 class SteppedRedis:
     """A real Redis whose scripts read the time from a key. Its keys do not expire by that clock."""
 
