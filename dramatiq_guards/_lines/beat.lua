@@ -15,7 +15,7 @@ local AT_ONCE = 100
 -- See upgrade.lua.
 local SIGNS_OF_OLD_FORMATS = {
   shared_prefix .. 'waiters', prefix .. 'waiters', prefix .. 'routes', prefix .. 'epoch',
-  request.line_prefix .. 'old-keys', request.line_prefix .. 'shown-to',
+  prefix .. 'old-keys', prefix .. 'shown-to',
 }
 
 -- A full Redis lets a script write only if it begins by deleting.

@@ -7,7 +7,7 @@ local request = require('request')
 local states = require('states')
 
 local V1, V2 = request.shared_prefix, request.prefix
-local old_waiters = {KEYS = request.line_prefix .. 'old-keys'}
+local old_waiters = {KEYS = V2 .. 'old-keys'}
 
 local function parse(stored)
   local parsed, record = pcall(cjson.decode, stored or '')

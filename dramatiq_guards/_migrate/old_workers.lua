@@ -6,7 +6,7 @@ local request = require('request')
 
 local OLD_WAITERS, OLD_EPOCH = request.prefix .. 'waiters', request.prefix .. 'epoch'
 -- `shown-to` says how far the waiters that were there before the old workers have been shown, as a cursor.
-local SHOWN, SHOWN_TO = request.line_prefix .. 'shown', request.line_prefix .. 'shown-to'
+local SHOWN, SHOWN_TO = request.prefix .. 'shown', request.prefix .. 'shown-to'
 local AT_ONCE = 200
 local old_workers = {}
 local are_running

@@ -77,7 +77,8 @@ local function delete_old_keys()
     redis.call('UNLINK', V2 .. 'due:' .. address, V2 .. 'reviews:' .. address)
   end
   redis.call('UNLINK', V1 .. 'lanes', V1 .. 'due', V1 .. 'ticket', V1 .. 'review', V1 .. 'counts', V1 .. 'actors')
-  redis.call('UNLINK', V2 .. 'lanes', V2 .. 'taken', V2 .. 'ranking', V2 .. 'addresses', V2 .. 'routes', V2 .. 'served')
+  redis.call('UNLINK', V2 .. 'lanes', V2 .. 'taken', V2 .. 'ranking', V2 .. 'notices')
+  redis.call('UNLINK', V2 .. 'addresses', V2 .. 'routes', V2 .. 'served')
   local names = redis.call('SPOP', old_waiters.KEYS, MOST_KEYS)
   if names[1] then redis.call('UNLINK', unpack(names)) end
   return names[1] ~= nil

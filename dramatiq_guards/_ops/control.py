@@ -124,7 +124,7 @@ class Control:
         if selection.is_everything:
             return sum(self._operator.totals().waiting_by_actor.values())
         found = sum(1 for _ in selection.oldest_first(progress))
-        # Waiters of format 1 are only in the keys' totals, until a worker, a purge or a release has moved them.
+        # Waiters of formats 1 and 2 are only in the totals, until a worker, a purge or a release has moved them.
         held = [] if selection.has_filters else self._operator.describe(selection.keys or [])
         return max(found, sum(state.waiting for state in held))
 

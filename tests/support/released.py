@@ -20,9 +20,8 @@ def unpack(commit, folder):
 
 
 def old_keys(server):
-    """The keys of formats 1 and 2 that today's format does not share, and those of the migration."""
-    shared = "state log leases lease-ends open spent idle overrides override_ends notices paused paused_scopes openings"
-    shared += " callers reserved last-write beat reply running"
-    names = [key.decode().split(":", 1)[1] for key in server.client.keys("{dramatiq-guards}:v[12]:*")]
-    old = [name for name in names if name.split(":")[1] not in shared.split() and name != "v2:ticket"]
-    return old + server.client.keys("*:v3:shown*") + server.client.keys("*:v3:old-keys")
+    """The keys of formats 1 and 2 that today's format does not share."""
+    shared = "state log leases lease-ends open spent idle overrides override_ends paused paused_scopes openings"
+    shared += " callers reserved ticket last-write beat reply running"
+    names = [key.decode() for key in server.client.keys("{dramatiq-guards}:v[12]:*")]
+    return [name for name in names if name.split(":")[2] not in shared.split()]
