@@ -31,6 +31,8 @@ APP = """
     busy = actor("busy", rate_limit="30/s", overlap_key=lambda number: number % 3, max_retries=1)
     wide = actor("wide", overlap_key=True, overlap_limit=13, max_retries=1)
     held = actor("held", overlap_key=True, max_retries=1)
+    # Only the rolling deploy has this, because 0.1.0 had no unique jobs.
+    latest = actor("latest", unique_key=lambda number: "one", rate_limit="2/s") if "QUEUE" in os.environ else None
     elsewhere = actor("elsewhere", "other", rate_limit="10/s", max_retries=1)
 """
 
@@ -111,10 +113,17 @@ def test_a_rolling_deploy_keeps_every_promise(upgrading, redis_server, request, 
 
     # The old worker keeps the safety copies of a backlog that moves, and each kind of worker makes more.
     workers.start(1, 20)
-    workers.run("for number in range(90, 180): busy.send(number), time.sleep(0.02)\nfor n in range(40): wide.send(n)")
+    send = """
+        for number in range(90, 180):
+            busy.send(number), latest.send(number), time.sleep(0.02)
+        for number in range(40):
+            wide.send(number)
+    """
+    workers.run(send)
     wait_until(lambda: len(runs_of(workers, "wide", "start")) >= 12)
     workers.touch("end-wide")
     wait_until(lambda: len(numbers(workers, "wide")) >= 40 and len(numbers(workers, "busy")) >= 180)
+    wait_until(lambda: 179 in numbers(workers, "latest"))
     workers.stop(old)
     # The sign that old workers are running would last for a lease more.
     redis_server.client.pexpire("{dramatiq-guards}:v2:epoch", 1)
@@ -126,6 +135,7 @@ def test_a_rolling_deploy_keeps_every_promise(upgrading, redis_server, request, 
     assert most_in_window([run["start"] for run in busy], 1) <= 30
     assert {most_at_once([(r["start"], r["end"]) for r in busy if r["number"] % 3 == key]) for key in range(3)} == {1}
     assert most_at_once([(run["start"], run["end"]) for run in wide]) <= 13
+    assert numbers(workers, "latest") == sorted(set(numbers(workers, "latest")))
     assert len(numbers(workers, "hourly")) == 3 and workers.run("print(Control(broker).count())") == "20\n"
     assert workers.records("dead") == [] and "ERROR" not in workers.log, workers.log
 
