@@ -16,17 +16,18 @@ from http.server import BaseHTTPRequestHandler
 import dramatiq
 from dramatiq.brokers.redis import RedisBroker
 from dramatiq.middleware import AsyncIO, Retries
+from support import wait_until
 from support.servers import RedisServer
 from support.service import ServiceQuota
 
-from dramatiq_guards import Limit, Limiter, LimitExceeded, RetryAfter, install, observe, settle
+from dramatiq_guards import Control, Limit, Limiter, LimitExceeded, RetryAfter, install, observe, settle
 
 PERIOD, PERIODS, CALLS_A_PERIOD, IN_FLIGHT, LATENCY = 4, 4, 100, 16, 0.2
 #: A call takes 40 to 100 tokens.
 USUAL_TOKENS, ESTIMATE = 70, 100
 REQUEST = b"GET / HTTP/1.0\r\n\r\n"
 #: The cases mostly sleep, so several run at once.
-AT_ONCE = 4
+AT_ONCE = 3
 
 
 @contextmanager
@@ -91,10 +92,15 @@ def run_actors(broker, address, has_ended, hear, is_async):
         hear(*await call_async(address), observe, settle)
 
     actor = dramatiq.actor(job_async if is_async else job, broker=broker, rate_limit="api")
-    for _ in range(CALLS_A_PERIOD * (PERIODS + 2)):
+    control, backlog = Control(broker), CALLS_A_PERIOD * (PERIODS + 2)
+    # The run begins once the backlog is in line.
+    control.pause("api")
+    for _ in range(backlog):
         actor.send()
     worker = dramatiq.Worker(broker, worker_threads=IN_FLIGHT, worker_timeout=100)
     worker.start()
+    wait_until(lambda: control.count() == backlog, timeout=120, interval=0.2)
+    control.resume("api")
     has_ended.wait()
     worker.stop()
 

@@ -6,7 +6,7 @@ import dramatiq
 import pytest
 
 from dramatiq_guards import ConfigurationError, Limit, Limiter, install
-from dramatiq_guards._config.limiters import retuned
+from dramatiq_guards._config.limits import retuned
 
 CRM = (Limit("100/10s"), Limit("120/day"))
 LLM = (Limit("500/min"), Limit("30,000/min", cost=50))
@@ -117,3 +117,13 @@ def test_a_tenants_rate_cannot_be_set_to_the_period_of_another_of_its_limiters(s
     with pytest.raises(ConfigurationError, match="5/s is another limit of 'api'"):
         guards.control.set(key, "2/s")
     guards.control.set(key, "2/hour")
+
+
+def test_a_bucket_does_not_drain_at_the_rate_of_an_override_that_has_ended(start):
+    guards, api = start(limiters={"api": Limit("20/day", burst=20)}), Limiter("api")
+    api.acquire(cost=20)
+    guards.control.set("api", "1/s", "1min")
+    guards.travel("50s")
+    api.acquire(timeout=0)
+    guards.travel("11s")
+    assert round(guards.control.status()[0].quotas[0].used) == 20

@@ -9,8 +9,7 @@ from typing import Any, Literal, NamedTuple, TypedDict, get_args
 
 from . import values
 from .keys import PER_MESSAGE, Key, named_key
-from .limiters import limiters_keyword
-from .limits import RateLimit, limits_option
+from .limits import RateLimit, limiters_keyword, limits_option
 from .locks import OverlapKey, holder_count, overlap_option
 from .policies import DOUBLING, WAIT, Action, Backoff, Jitter, policy, timed
 from .values import Duration, or_callable, priority, weight

@@ -19,7 +19,7 @@ from .._config.values import Duration
 from .._guards.kinds import split_key
 from .._guards.rate.charges import Charges, Corrections
 from .._guards.rate.claim import RateClaim, Rule, keys_to_pause, rules_of, units_of
-from .._guards.rate.limits import RateClaims
+from .._guards.rate.demand import RateClaims
 from .._lines.claims import Claim
 from .._worker.gate import Gate
 from .._worker.guard import gate_of, guards_of

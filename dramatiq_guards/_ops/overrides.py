@@ -8,13 +8,12 @@ from itertools import islice
 from .._config import values
 from .._config.errors import ConfigurationError
 from .._config.keys import KeyPattern
-from .._config.limiters import matched_rates
-from .._config.limits import LimiterName
+from .._config.limits import LimiterName, matched_rates
 from .._config.locks import holder_count
 from .._config.rates import Rate, rates
 from .._guards.lock.demand import LockClaim
 from .._guards.rate.claim import RateClaim, Rule
-from .._guards.rate.limits import RateClaims
+from .._guards.rate.demand import RateClaims
 from .._lines.claims import Claim
 from .._lines.requests import OverrideRecord, RuleChange
 from .._worker.gate import Gate

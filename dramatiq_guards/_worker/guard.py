@@ -16,8 +16,7 @@ from .._dramatiq.expiring_records import lengthen_default_lives
 from .._guards.circuit.demand import CircuitDemand
 from .._guards.demand import Demand
 from .._guards.lock.demand import LockDemand
-from .._guards.rate.demand import RateDemand
-from .._guards.rate.limits import KIND, RateClaims
+from .._guards.rate.demand import KIND, RateClaims, RateDemand
 from .._guards.unique.demand import UniqueDemand
 from .._store.clients import check_client, check_url
 from .gate import Gate, find_gate
