@@ -1,11 +1,17 @@
 """Safety copies, when the broker loses an acknowledgement, drops a connection, or delivers a copy again."""
 
+import uuid
+from types import SimpleNamespace
+
 import dramatiq
 import pytest
+from dramatiq.brokers.redis import RedisBroker
 from dramatiq.errors import ConnectionClosed
 from support import wait_until
 
 from dramatiq_guards._copies.keeper import Copies
+from dramatiq_guards._dramatiq.brokers import resend_all
+from dramatiq_guards._dramatiq.consumers import Hooks, wrap_consumers
 from dramatiq_guards._worker.gate import find_gate
 
 DELAY_QUEUE, WAITERS = "default.DQ", "{dramatiq-guards}:v2:waiters"
@@ -111,3 +117,61 @@ def test_the_copies_of_a_broken_connection_are_kept_when_they_come_back(on_redis
     copies.let_go(broken)
     assert copies.keeps(copy_of("waits"), new)
     assert new.acknowledged == []
+
+
+@pytest.fixture(params=["redis", pytest.param("rabbitmq", marks=pytest.mark.rabbitmq)])
+def queue(request, cleanup):
+    """A broker, the name of a queue with ten messages, and how to count what it and its delay queue have."""
+    name = f"q{uuid.uuid4().hex}"
+    if request.param == "redis":
+        broker = RedisBroker(url=request.getfixturevalue("redis_server").url)
+        count = lambda: [broker.client.hlen(f"dramatiq:{name}{end}.msgs") for end in ("", ".DQ")]  # noqa: E731
+    else:
+        from dramatiq.brokers.rabbitmq import RabbitmqBroker
+
+        broker = RabbitmqBroker(url=request.getfixturevalue("rabbit").url, confirm_delivery=True)
+        count = lambda: list(broker.get_queue_message_counts(name)[:2])  # noqa: E731
+    cleanup.callback(broker.close)
+    for number in range(10):
+        broker.enqueue(dramatiq.Message(name, "job", (number,), {}, {}))
+    return broker, name, count
+
+
+def consumer_with(intake, broker, name):
+    keeper = SimpleNamespace(keeps=lambda *_: False, let_go=lambda _: None)
+    wrap_consumers(broker, keeper, Hooks(lambda: None, lambda: True, intake), has_copies=True)
+    return broker.consume(name, prefetch=10, timeout=20)
+
+
+def test_what_an_intake_takes_is_acknowledged_and_what_was_read_ahead_goes_back(queue):
+    broker, name, count = queue
+    taken = []
+
+    def intake(messages):
+        taken.extend(even := [each for each in messages if each.args[0] % 2 == 0])
+        resend_all(broker, [(each.copy(), 60_000) for each in even])
+        return [each for each in messages if each.args[0] % 2]
+
+    consumer = consumer_with(intake, broker, name)
+    consumer.ack(wait_until(lambda: next(consumer)))
+    consumer.close()
+    wait_until(lambda: count() == [9 - len(taken), len(taken)])
+    again = consumer_with(lambda messages: messages, broker, name)
+    left = [wait_until(lambda: next(again)).args[0] for _ in range(9 - len(taken))]
+    again.close()
+    assert sorted([1, *left, *(each.args[0] for each in taken)]) == list(range(10))
+
+
+def test_the_messages_of_an_intake_that_fails_go_to_the_threads(queue):
+    consumer = consumer_with(lambda messages: 1 / 0, *queue[:2])
+    assert [wait_until(lambda: next(consumer)).args[0] for _ in range(10)] == list(range(10))
+    consumer.close()
+
+
+@pytest.mark.rabbitmq
+@pytest.mark.parametrize("queue", ["rabbitmq"], indirect=True)
+def test_a_batch_of_copies_arrives_though_its_queue_had_been_deleted(queue):
+    broker, name, count = queue
+    broker.channel.queue_delete(f"{name}.DQ")
+    resend_all(broker, [(dramatiq.Message(name, "job", (), {}, {}), 60_000)] * 5)
+    assert count() == [10, 5]

@@ -4,6 +4,7 @@ import base64
 import json
 import os
 import threading
+import time
 import uuid
 from datetime import timedelta
 
@@ -302,9 +303,13 @@ def test_on_sqs_a_safety_copy_that_cannot_be_sent_is_tried_again(sqs):
 
 
 @pytest.mark.postgres
-def test_on_postgres_a_message_that_is_released_for_no_time_comes_back(postgres):
+def test_on_postgres_a_message_that_is_released_for_no_time_comes_back(postgres, monkeypatch):
+    from dramatiq_pg.broker import PostgresConsumer
+
     app, ran = postgres(), []
     job = app.actor(lambda: ran.append(1), rate_limit="1/500ms", rate_limit_release=0)
+    ack = PostgresConsumer.ack
+    monkeypatch.setattr(PostgresConsumer, "ack", lambda *arguments: time.sleep(0.2) or ack(*arguments))
     app.work()
     job.send(), job.send()
     wait_until(lambda: len(ran) == 2, 15)
