@@ -307,12 +307,13 @@ def test_on_postgres_a_message_that_is_released_for_no_time_comes_back(postgres,
     from dramatiq_pg.broker import PostgresConsumer
 
     app, ran = postgres(), []
-    job = app.actor(lambda: ran.append(1), rate_limit="1/500ms", rate_limit_release=0)
+    job = app.actor(lambda: ran.append(1), rate_limit="1/3s", rate_limit_release=0)
     ack = PostgresConsumer.ack
     monkeypatch.setattr(PostgresConsumer, "ack", lambda *arguments: time.sleep(0.2) or ack(*arguments))
     app.work()
     job.send(), job.send()
     wait_until(lambda: len(ran) == 2, 15)
+    assert app.count("released")
 
 
 @pytest.mark.postgres
