@@ -126,7 +126,7 @@ class Rules:
             if claim.kind == "lock":
                 assert holders[key] < claim.limit, f"{key} has too many holders"
             elif claim.kind == "rate":
-                (rule,), (receipt,) = claim.rules, run.grant.receipts[key]
+                (rule,), receipt = claim.rules, run.grant.receipts[key][0]
                 assert self._has_room(claim), f"{key} was exceeded"
                 passed = [each for each in self.waiting if self._leads_at_quota(each, message, key)]
                 assert key in won or not passed, f"{message} passed {passed} at a quota"
