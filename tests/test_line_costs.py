@@ -40,6 +40,9 @@ SHAPES = {
     "tenants: own and shared quota": lambda n: dict(claims=[own(n), A], tenant=n),
     "tenants: own, two shared, a total cap": lambda n: dict(claims=[own(n), A, B, lock("cap", 3)], tenant=n, lasts=700),
     "tenants: two shared quotas": lambda n: dict(claims=[A, B], tenant=n, fair=True),
+    "tenants on two actors with own quotas: two shared": lambda n: dict(
+        claims=[A, B, rate(f"@{int(n) % 2}", 30, 1000)], actor=str(int(n) % 2), tenant=str(int(n) // 2), fair=True
+    ),
     "actors with circuits: a tenant's quota": lambda n: dict(claims=[own(0), circuit(n)], tenant="0", actor=n),
     "actors with circuits: two shared quotas": lambda n: dict(claims=[A, B, circuit(n)], actor=n),
     "a circuit for each message: two shared quotas": lambda n: dict(claims=[A, B, circuit(f"job:{n}")]),
@@ -89,7 +92,9 @@ def test_a_hundred_actors_on_one_key_cost_about_as_much_as_one(new_world, shape)
 def test_a_start_costs_in_step_with_its_locks_under_a_fair_key(new_world):
     def cost_with(count):
         locks = [lock(f"record:{number}") for number in range(count)]
-        return commands_a_start(new_world, lambda n: dict(claims=locks, tenant=n, fair=True, lasts=99), 5, messages=30, starts=20)
+        return commands_a_start(
+            new_world, lambda n: dict(claims=locks, tenant=n, fair=True, lasts=99), 5, messages=30, starts=20
+        )
 
     assert cost_with(100) <= min(10 * cost_with(10), 5000)
 

@@ -233,15 +233,23 @@ def test_tenants_share_a_quota_over_actors_that_each_have_their_own_too(lines, o
     assert_shares(tenants(lines.run(60)), a=20, b=40)
 
 
-@pytest.mark.parametrize("backlog", [0, 1], ids=["first", "second"])
-def test_a_tenant_that_uses_one_actor_gets_as_much_as_one_that_floods_both(lines, backlog):
-    def claims(actor):
-        return [rate("shared", 2, 100), rate(actor, 9, 100)]
+@pytest.mark.parametrize("first_wait", ["shared", "own"])
+@pytest.mark.parametrize("actor", ["job", "other"])
+@pytest.mark.parametrize("shared", [rate("shared", 2, 100), lock("shared", 2)], ids=["quota", "lock for two"])
+def test_a_tenant_that_uses_one_actor_gets_as_much_as_one_that_floods_both(lines, shared, actor, first_wait):
+    for key in [shared.key] if first_wait == "shared" else ["rate:job", "rate:other"]:
+        lines.pause(key)
+    for tenant, its_actor in (("flood", "job"), ("flood", "other"), ("modest", actor)):
+        lines.send(60, [shared, rate(its_actor, 99, 100)], tenant, actor=its_actor)
+    lines.resume()
+    lines.run(10)
+    assert_shares(tenants(lines.run(40)), flood=20, modest=20)
 
-    for actor in ("job", "other"):
-        lines.send(60, claims(actor), "flood", actor=actor)
-    actor = ("job", "other")[backlog]
-    lines.send(40, claims(actor), "modest", actor=actor)
+
+def test_a_tenant_is_not_hidden_behind_another_that_has_a_backlog_with_other_limits_too(lines):
+    claims = [rate("shared", 2, 100)]
+    for tenant, others in (("flood", [rate("roomy", 99, 100)]), ("flood", []), ("modest", [])):
+        lines.send(60, claims + others, tenant)
     assert_shares(tenants(lines.run(40)), flood=20, modest=20)
 
 

@@ -138,7 +138,6 @@ def stored(needs: Needs) -> StoredNeeds:
         "limits": _digest((lane, needs.weight, needs.ordered, [each.limits() for each in claims]), 8),
         "orders": orders,
         "outside_lane": outside,
-        # A group goes by the turns at its first key, and tenants always take turns at a quota.
         "fixed": [claim.key for claim in sorted(fixed, key=lambda claim: (claim.kind != "rate", claim.key))],
         "yields": list(needs.yields) if orders and not needs.ordered else [],
     }

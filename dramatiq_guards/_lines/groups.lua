@@ -4,8 +4,9 @@
 -- oldest first, and only the first is ever looked at. A lane's record has its `size`, its `group` and its `seat` there.
 --
 -- A group is named by keys that all its lanes need, so it can move between their lines as one. It ranks its lanes in
--- `group:<name>`, by the turns at its first key. Its record has those `keys`, its `address`, its `size` in waiters, the
--- key that it stands `at`, and its `seat` in that line.
+-- `group:<name>`, by the turns at the key where it formed. Its record has its `keys`, the one that it `formed_at`, its
+-- `address`, its `size` in waiters, the key that it stands `at`, and its `seat` in that line.
+--
 --
 -- A waiter that waits for a key that is not among its lane's stands alone in that key's line.
 local lines = require('lines')
@@ -25,8 +26,8 @@ local function line_of(key, address)
 end
 
 local function lanes_of(group)
-  local keys = group.keys
-  return {name = prefix .. 'group:' .. group.name, address = '', key = keys[1], band_key = keys[#keys]}
+  local name = prefix .. 'group:' .. group.name
+  return {name = name, address = '', key = group.formed_at, band_key = group.keys[#group.keys]}
 end
 
 function groups.first_in(lane)
@@ -53,9 +54,14 @@ function groups.front(key, address)
   return rankings.front(line_of(key, address), open_group_or_waiter)
 end
 
--- For a key at which the waiter's tenant has just had a turn.
+-- For a key at which the waiter's tenant has just had a turn. If the tenant has several groups in this line, one that
+-- goes by another key's turns does not learn of that, and hides its other tenants behind this one. So its first lane is
+-- placed again, and goes to a second group of the same keys, which forms here.
 function groups.after_turn(key, waiter, needs)
-  rankings.reseat_one(line_of(key, needs.address), waiter, open_group_or_waiter)
+  local other, its_waiter = rankings.reseat_one(line_of(key, needs.address), waiter, open_group_or_waiter)
+  if other and (other.formed_at or key) ~= key then
+    timers.advance(needs.address, timers.WAITER .. its_waiter.name, now)
+  end
 end
 
 -- The lane that waiters with these needs are in, and its group. Nothing if it is empty.
@@ -115,13 +121,21 @@ function groups.leave_lane(waiter, needs)
   redis.call('ZREM', prefix .. 'reviews:' .. needs.address, groups.LANE .. lane.name)
 end
 
+local function digest(...)
+  return string.sub(redis.sha1hex(table.concat({...}, '\n')), 1, 12)
+end
+
 -- Puts the lane that this waiter leads in the group of these keys. If the waiter is then that group's next, the group
--- goes to the line of `key`, to be looked at again at `at`.
-function groups.stand(waiter, needs, keys, key, at)
+-- goes to the line of `key`, to be looked at again at `at`. `is_front` is whether it led a line.
+function groups.stand(waiter, needs, keys, key, at, is_front)
   local lane, old_group = groups.lane_for(needs)
-  local name = string.sub(redis.sha1hex(needs.address .. '\n' .. table.concat(keys, '\n')), 1, 12)
+  local name = digest(needs.address, unpack(keys))
+  if old_group and string.sub(old_group.name, 1, #name) == name then
+    local needs_turns_here = not is_front and old_group.at == key and old_group.formed_at ~= key
+    name = needs_turns_here and name .. digest(key) or old_group.name
+  end
   local group = records.groups.get(name)
-    or records.groups.add({name = name, keys = keys, address = needs.address, size = 0})
+    or records.groups.add({name = name, keys = keys, formed_at = key, address = needs.address, size = 0})
   if group ~= old_group then
     if old_group then leave_group(lane, old_group) end
     records.edit(lane).group = name

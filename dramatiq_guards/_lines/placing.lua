@@ -135,7 +135,7 @@ function placing.place(waiter, has_thread, is_front)
   else
     local keys = group_keys(needs, claim.key, first == waiter and group, was_at)
     move_to_lane(waiter, needs)
-    groups.stand(waiter, needs, keys, claim.key, at)
+    groups.stand(waiter, needs, keys, claim.key, at, is_front)
   end
   return false
 end

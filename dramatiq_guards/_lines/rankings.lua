@@ -116,18 +116,19 @@ function rankings.front(ranking, open)
   end
 end
 
--- Seats one of the later occupants of the waiter's tenant afresh. Its first waiter may be another tenant's by now,
--- who would otherwise be hidden behind this tenant's backlog.
+-- Seats one occupant of the waiter's tenant afresh, if it has several. Its first waiter may be another tenant's by now,
+-- who would otherwise be hidden behind this tenant's backlog. Returns that occupant and its first waiter.
 function rankings.reseat_one(ranking, waiter, open)
   local row = row_of(ranking, band_and_tenant(ranking, waiter))
   local first, last = '[' .. row, '(' .. row .. '~'
-  local later = redis.call('ZLEXCOUNT', ranking.name, first, last) - 2
-  if later < 1 then return end
-  local chosen = 2 + tonumber(string.sub(redis.sha1hex(waiter.name), 1, 6), 16) % later
+  local seats = redis.call('ZLEXCOUNT', ranking.name, first, last) - 1
+  if seats < 2 then return end
+  local chosen = 1 + tonumber(string.sub(redis.sha1hex(waiter.name), 1, 6), 16) % seats
   local seat = redis.call('ZRANGEBYLEX', ranking.name, first, last, 'LIMIT', chosen, '1')[1]
   local occupant_name = string.sub(seat, #row + TICKET + 1)
   local occupant, its_waiter = open(occupant_name)
   rankings.seat(ranking, occupant, occupant_name, its_waiter)
+  return occupant, its_waiter
 end
 
 return rankings
