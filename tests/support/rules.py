@@ -88,6 +88,10 @@ class Rules:
             self.halted[key] = max(self.halted.get(key, 0), ends)
         self._note_pauses(self.waiting)
 
+    def resume(self, keys):
+        for key in keys:
+            self.paused[key] = self.halted[key] = 0
+
     def _note_pauses(self, messages):
         for message in filter(self._yields, messages):
             message.may_have_yielded, message.is_reviewed = True, False

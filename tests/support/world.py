@@ -192,11 +192,12 @@ class World:
         self._note_change()
         self.rules.pause(key, self.clock.now + (duration or inf), by_operator)
 
-    def resume(self):
-        self.operator.resume(list(self.rules.paused))
+    def resume(self, *keys):
+        """With no keys, all of them."""
+        keys = keys or list(self.rules.paused)
+        self.operator.resume(keys)
+        self.rules.resume(keys)
         self._note_change()
-        self.rules.paused.clear()
-        self.rules.halted.clear()
 
     def purge(self, choice):
         if stored_messages := self.rules.asleep + self.waiting:
