@@ -6,16 +6,16 @@ import time
 from collections import Counter
 from contextlib import closing
 
-from dramatiq_guards._lines.routes import Route
 from support.fleet import Fleet
 from support.servers import RedisServer
 
 from dramatiq_guards._guards.rate.claim import RateClaim, Rule
-from dramatiq_guards._lines.requests import Arrival, Done, Needs, Wish
+from dramatiq_guards._lines.claims import Needs, Route, stored
+from dramatiq_guards._lines.requests import Arrival, Done, Step
 from dramatiq_guards._lines.store import Store
 from dramatiq_guards._ops.operator import Operator
 
-ROUTE = Route.of("broker", "default", "job")
+ROUTE = Route("broker", "default", "job")
 #: So large that a start never waits for quota, and only the line's own cost shows.
 CLAIM = RateClaim("rate:api", True, (Rule.of("a", 10**9, 1000, None, 1, False),))
 STARTS = 3000
@@ -33,16 +33,16 @@ class LongLine:
     """One line in the store, with no workers: filling it through a broker would take minutes."""
 
     def __init__(self, server):
-        self.server, self.store = server, Store(server.client, prefix="benchmark", lease=30_000)
-        self._ids = map(str, itertools.count())
+        self.server, self.store = server, Store(server.client, prefix="benchmark", lease=3_600_000)
+        self._ids, self._done = map(str, itertools.count()), []
 
     def close(self):
         self.store.close()
 
     def join(self, tenant, priority=0):
         id = next(self._ids)
-        needs = Needs([CLAIM], ROUTE.address, priority, 1, 60_000, "digest", tenant, True)
-        self.store.join(needs, Arrival(id, id, ROUTE.address, ROUTE.text), b"message")
+        needs = stored(Needs(ROUTE, (CLAIM,), priority, 60_000, tenant, fair=True, fixed=(CLAIM.key,)))
+        self.store.join([Arrival(id, id, needs.name)], [needs], [b"message"])
         return id
 
     def fill(self, tenants):
@@ -52,10 +52,10 @@ class LongLine:
         Operator(self.store.runner).resume([CLAIM.key])
 
     def start_next(self):
-        token = next(self._ids)
-        while not (taken := self.store.take(Wish(token, [ROUTE.address], [0], False)).taken):
-            pass
-        self.store.acknowledge(Done(token, taken.id, taken.origin, False, False))
+        """As one thread does: its acknowledgement goes with its next take."""
+        step = Step(done=self._done, tokens=[next(self._ids)], addresses=[ROUTE.address], priorities=[0])
+        (taken,) = self.store.step(step).taken
+        self._done = [Done(taken.token, taken.id, taken.origin, False, False)]
         return taken.id
 
     def place_of(self, id):

@@ -9,7 +9,6 @@ from zoneinfo import ZoneInfo
 import dramatiq
 import freezegun
 import pytest
-from dramatiq_guards._lines.routes import Route
 from msgspec.structs import replace
 from support import wait_until
 from support.clocks import SteppedRedis
@@ -18,7 +17,8 @@ from dramatiq_guards import ConfigurationError, Limit, Limiter, LimitExceeded, i
 from dramatiq_guards._guards.rate.charges import Change, correct
 from dramatiq_guards._guards.rate.claim import RateClaim, Rule
 from dramatiq_guards._limiter.acquisition import acquire
-from dramatiq_guards._lines.requests import Arrival, Done, Needs, Revision, Wish
+from dramatiq_guards._lines.claims import Needs, Route, stored
+from dramatiq_guards._lines.requests import Arrival, Done, Revision, Step
 from dramatiq_guards._lines.store import Store
 from dramatiq_guards._ops.operator import Operator
 from dramatiq_guards._ops.wording import quota_text
@@ -207,20 +207,27 @@ def test_a_deploy_that_changes_the_reset_keeps_what_was_used(quota, before, afte
 
 
 def test_a_review_updates_the_resets_of_a_line_whose_first_waiter_has_just_left(quota):
-    store, route = quota.store, Route.of("broker", "default", "job")
+    store, route = quota.store, Route("broker", "default", "job")
 
     def needs(rule):
-        return Needs([RateClaim("rate:a", True, (rule,))], route.address, 0, 1, MINUTE, "digest")
+        return stored(Needs(route, (RateClaim("rate:a", True, (rule,)),)))
 
-    for name in ("first", "second"):
-        store.join(needs(quota.rule(10, last_reset=-2 * DAY)), Arrival(name, name, route.address, route.text), b"body")
+    def take(token, done=None):
+        (taken,) = store.step(Step(done=done, tokens=[token], addresses=[route.address], priorities=[0])).taken
+        return taken.id
+
+    old = needs(quota.rule(10, last_reset=-2 * DAY))
+    store.join([Arrival(name, name, old.name) for name in ("first", "second")], [old], [b"body"] * 2)
     (review,) = store.review(route.address, 0, 10).reviews
-    assert store.take(Wish("token", [route.address], [0], True)).taken.id == review.id
-    short_day = replace(quota.rule(10), resets=(quota.midnight, quota.midnight + DAY - HOUR, quota.midnight + 2 * DAY))
-    store.revise([Revision(review.subject, review.id, review.origin, needs(short_day))], [route.address])
+    assert take("token") == review.id
+    resets = quota.midnight, quota.midnight + DAY - HOUR, quota.midnight + 2 * DAY
+    short_day, offered = needs(replace(quota.rule(10), resets=resets)), [review]
+    # The store answers a revision that came too late with the lane's next waiter.
+    for _ in range(2):
+        revisions = [Revision(each.id, each.origin, each.lane, short_day.name) for each in offered]
+        offered = store.review(route.address, MINUTE, 10, revisions, [short_day]).reviews
     quota.go_to(DAY - HOUR)
-    store.acknowledge(Done("token", review.id, review.origin, False, False))
-    assert store.take(Wish("next token", [route.address], [0], True)).taken.id == "second"
+    assert take("next token", [Done("token", review.id, review.origin, False, False)]) == "second"
 
 
 def test_the_stores_clock_decides_whatever_the_workers_clocks_say(quota):

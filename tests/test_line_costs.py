@@ -29,6 +29,10 @@ def counting(world):
     count.append(sum(each for name, each in calls.items() if name.partition("|")[0] not in NOT_IN_SCRIPTS))
 
 
+def message(claims, lasts=1, **options):
+    return {"claims": claims, "lasts": lasts, "intake": True, **options}
+
+
 def own(name):
     return rate(f"own:{name}", 2, 3000)
 
@@ -36,33 +40,33 @@ def own(name):
 A, B = rate("a", 5, 1000), rate("b", 7, 1700)
 #: The message of the nth tenant, actor or record.
 SHAPES = {
-    "one quota": lambda n: dict(claims=[A]),
-    "tenants: own and shared quota": lambda n: dict(claims=[own(n), A], tenant=n),
-    "tenants: own, two shared, a total cap": lambda n: dict(claims=[own(n), A, B, lock("cap", 3)], tenant=n, lasts=700),
-    "tenants: two shared quotas": lambda n: dict(claims=[A, B], tenant=n, fair=True),
-    "tenants on two actors with own quotas: two shared": lambda n: dict(
-        claims=[A, B, rate(f"@{int(n) % 2}", 30, 1000)], actor=str(int(n) % 2), tenant=str(int(n) // 2), fair=True
+    "one quota": lambda n: message([A]),
+    "tenants: own and shared quota": lambda n: message([own(n), A], tenant=n),
+    "tenants: own, two shared, a total cap": lambda n: message([own(n), A, B, lock("cap", 3)], tenant=n, lasts=700),
+    "tenants: two shared quotas": lambda n: message([A, B], tenant=n, fair=True),
+    "tenants on two actors with own quotas: two shared": lambda n: message(
+        [A, B, rate(f"@{int(n) % 2}", 30, 1000)], actor=str(int(n) % 2), tenant=str(int(n) // 2), fair=True
     ),
-    "actors with circuits: a tenant's quota": lambda n: dict(claims=[own(0), circuit(n)], tenant="0", actor=n),
-    "actors with circuits: two shared quotas": lambda n: dict(claims=[A, B, circuit(n)], actor=n),
-    "a circuit for each message: two shared quotas": lambda n: dict(claims=[A, B, circuit(f"job:{n}")]),
-    "locks: a tenant's quota and cap, and a shared quota": lambda n: dict(
-        claims=[lock(f"record:{n}"), own(0), lock("cap:0", 2), A], tenant="0", lasts=2000
+    "actors with circuits: a tenant's quota": lambda n: message([own(0), circuit(n)], tenant="0", actor=n),
+    "actors with circuits: two shared quotas": lambda n: message([A, B, circuit(n)], actor=n),
+    "a circuit for each message: two shared quotas": lambda n: message([A, B, circuit(f"job:{n}")]),
+    "locks: a tenant's quota and cap, and a shared quota": lambda n: message(
+        [lock(f"record:{n}"), own(0), lock("cap:0", 2), A], tenant="0", lasts=2000
     ),
-    "hosts of one tenant: own and shared": lambda n: dict(
-        claims=[rate(f"host:{n}", 5, 1000), rate("own:0", 4, 700), A], tenant="0"
+    "hosts of one tenant: own and shared": lambda n: message(
+        [rate(f"host:{n}", 5, 1000), rate("own:0", 4, 700), A], tenant="0"
     ),
-    "actors with own quotas: one shared": lambda n: dict(claims=[A, rate(f"@{n}", 3, 1000)], actor=n),
-    "actors: one quota": lambda n: dict(claims=[A], actor=n),
-    "actors: one lock": lambda n: dict(claims=[lock("shared")], actor=n, lasts=20),
-    "tenants: one lock": lambda n: dict(claims=[lock("shared")], tenant=n, fair=True, lasts=20),
+    "actors with own quotas: one shared": lambda n: message([A, rate(f"@{n}", 3, 1000)], actor=n),
+    "actors: one quota": lambda n: message([A], actor=n),
+    "actors: one lock": lambda n: message([lock("shared")], actor=n, lasts=20),
+    "tenants: one lock": lambda n: message([lock("shared")], tenant=n, fair=True, lasts=20),
 }
 
 
 def commands_a_start(new_world, shape, size, messages=400, starts=120):
     with new_world() as world:
         for number in range(max(size, messages)):
-            world.send(**{"lasts": 1, "intake": True} | shape(str(number % size)))
+            world.send(**shape(str(number % size)))
             if number == 20:
                 world.work()
         world.wait(50)
@@ -93,7 +97,7 @@ def test_a_start_costs_in_step_with_its_locks_under_a_fair_key(new_world):
     def cost_with(count):
         locks = [lock(f"record:{number}") for number in range(count)]
         return commands_a_start(
-            new_world, lambda n: dict(claims=locks, tenant=n, fair=True, lasts=99), 5, messages=30, starts=20
+            new_world, lambda n: message(locks, tenant=n, fair=True, lasts=99), 5, messages=30, starts=20
         )
 
     assert cost_with(100) <= min(10 * cost_with(10), 5000)

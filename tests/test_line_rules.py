@@ -175,7 +175,9 @@ def test_a_lock_passes_on_when_the_pool_of_its_next_waiter_is_gone(world_of):
 def test_a_waiter_whose_actor_no_worker_has_holds_up_nobody_and_keeps_its_age(world_of):
     world = world_of(Pool(2, ["queue"], lacks=["rare"]), Pool(1, ["queue"]))
     world.pause("lock:x")
-    rare, *others = (world.send([lock("x")], actor=actor) for actor in ("rare", "job", "job"))
+    rare = world.send([lock("x")], actor="rare")
+    world.work()
+    others = [world.send([lock("x")]) for _ in range(2)]
     world.work()
     world.kill(1)
     world.resume()
@@ -194,6 +196,7 @@ def test_a_paused_tenant_gives_up_its_places_at_a_lock_until_the_pause_ends(worl
     world.resume("lock:x")
     world.work()
     world.resume()
+    world.work()
     world.drain()
     assert world.started == [sent[3], *sent[:3], sent[4]]
 

@@ -238,6 +238,8 @@ class World:
 
     def check_promptness(self):
         self.wait(PROMPT + 1)
+        while self.clock.now <= self._idle_since + PROMPT:
+            self.wait(PROMPT + 1)
         self.rules.check_promptness()
 
     def drain(self):
