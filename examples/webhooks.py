@@ -1,4 +1,4 @@
-"""Deliver webhooks, with a quota and a circuit for each endpoint.
+"""Deliver webhooks, in the order sent, with a quota and a circuit for each endpoint.
 
 dramatiq webhooks        # needs httpx
 """
@@ -25,6 +25,8 @@ def is_gone(exception):
 # Keys appear in logs, so they use the endpoint's id: its URL may hold a secret.
 @dramatiq.actor(
     rate_limit="endpoint",
+    overlap_key="{endpoint_id}",
+    overlap_ordered=True,
     exception_threshold=3,
     exception_key="endpoint:{endpoint_id}",
     exception_when=httpx.HTTPError,

@@ -183,9 +183,12 @@ def test_llm_client_follows_a_service_that_allows_less(example, serve):
 def test_webhooks(example, serve):
     lock, windows, calls = threading.Lock(), defaultdict(lambda: Window(50, 5)), defaultdict(list)
 
+    events = defaultdict(list)
+
     def answer(path, body, now):
         with lock:
             calls[path].append(now)
+            events[path].append(body)
             if path == "/busy" and len(calls[path]) == 1:
                 return 429, {"Retry-After": "3"}, {}
             status = {"/dead": 503, "/gone": 410}.get(path) or (200 if windows[path].admits(now) else 429)
@@ -206,8 +209,9 @@ def test_webhooks(example, serve):
     wait_until(lambda: len(windows["/good"].calls) == 150 and len(windows["/busy"].calls) == 5, 60)
     assert [window.refused for window in windows.values()] == [0, 0]
     assert calls["/busy"][1] - calls["/busy"][0] >= 3
-    # Those already running on the 16 threads when the third exception opened the circuit.
-    assert len(calls["/dead"]) <= 2 + 16
+    assert events["/good"] == list(range(150))
+    # The first keeps the front, and opens the circuit by itself.
+    assert events["/dead"] in ([0], [0, 0], [0, 0, 0])
     assert (len(calls["/gone"]), workers.records("dead")) == (5, [])
     assert windows["/good"].share_used() >= 0.9
 

@@ -53,6 +53,7 @@ class TakenMessage(LineMessage):
 
     def __init__(self, message: Message[Any], waiter: Taken, asked_at: float, line: "Line") -> None:
         super().__init__(message)
+        self.redelivered = waiter.lapses > 0
         self.waiter, self.token, self.asked_at, self._line = waiter, waiter.token, asked_at, line
 
     def give_back(self) -> None:
