@@ -13,8 +13,9 @@ local input = request.input
 local function finish(ending)
   local claims, result = require('claims'), {}
   for _, claim in ipairs(ending.claims) do
-    local prefix = request.line_prefix
-    local has_line = redis.call('EXISTS', prefix .. 'line:' .. claim.key, prefix .. 'booking:' .. claim.key) > 0
+    local prefix, key = request.line_prefix, claim.key
+    local line, booking, order = prefix .. 'line:' .. key, prefix .. 'booking:' .. key, prefix .. 'order:' .. key
+    local has_line = redis.call('EXISTS', line, booking, order) > 0
     if has_line then require('lines').wake(claim.key) end
     claims.kind_of(claim).finish(claim, ending, result, has_line)
     if string.find(claim.key, '^unique:') then require('collapsing').on_finish(claim.key, ending) end

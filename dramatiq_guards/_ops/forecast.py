@@ -10,6 +10,7 @@ from bisect import insort
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
+from heapq import heappop, heappush
 from operator import attrgetter
 from statistics import fmean
 from typing import NamedTuple
@@ -27,8 +28,13 @@ _MOST_WAITERS, _MOST_LOOKS = 1000, 40_000
 _SAMPLE = 50
 #: As in pools.lua.
 _GONE_AFTER, _BUSY_AFTER = 3000, 50
+#: As in obstacles.lua.
+_MOVES_WHEN_PASSED_OVER = 2
+#: How long the unknown lasts in the further playings. A wait for one key lets others pass at the next.
+_UNKNOWNS = 1, 4000, NEVER
 _THREADS = "it depends on when worker threads come free"
 _OTHERS = "other guards may hold it, or those ahead of it"
+_LINE = NEVER, 0
 _ticket = attrgetter("ticket")
 
 
@@ -96,144 +102,206 @@ class _Round:
 
 
 class _Play:
-    """One playing of a backlog. ``starts`` has the waiters' times by their names, in the order in which they start."""
+    """One playing of a backlog, as placing.lua would do it. ``starts`` has the waiters' times, in their order."""
 
-    def __init__(self, forecast: "Forecast", waiters: list[Waiter], is_hopeful: bool) -> None:
+    def __init__(self, forecast: "Forecast", waiters: list[Waiter], unknown: float, *, has_turns: bool = True) -> None:
         self.starts: dict[str, float] = {}
-        self.rooms = {key: Room(state, is_hopeful) for key, state in forecast.states.items()}
-        self._forecast, self._is_hopeful, self._now = forecast, is_hopeful, float(forecast.now)
+        self.rooms = {key: Room(state, unknown) for key, state in forecast.states.items()}
+        self._forecast, self._unknown, self._now = forecast, unknown, float(forecast.now)
         self._rounds = {
             (key, band): _Round(stored, tenants, forecast.states[key].last_tenant)
             for (key, band), (stored, tenants) in forecast.turns.items()
+            if has_turns
         }
+        #: A line has the first waiter of each of its lanes, and those that stand alone.
+        self._lines: dict[str, dict[str, Waiter]] = defaultdict(dict)
         self._lanes: dict[str, list[Waiter]] = defaultdict(list)
         self._orders: dict[tuple[str, str | None], list[Waiter]] = defaultdict(list)
-        #: For each waiter that has been looked at: until when it waits, and for which key.
-        self._waits: dict[str, tuple[float, str | None]] = {}
+        #: By key: whose it is, and from when.
+        self._bookings: dict[str, tuple[Waiter, float]] = {}
+        #: Each has a time, and then a waiter's rank and name, or ``_LINE`` and a key.
+        self._timers: list[tuple[float, tuple[float, int], str]] = []
+        self._waiters = {each.name: replace(each) for each in sorted(waiters, key=_ticket)}
         self._looks = 0
-        self._later = sorted(map(self._entrance, waiters), key=lambda each: (-each[0], -each[1].ticket))
-        for _, waiter in self._later:
-            if waiter.needs.ordered:
-                self._enter_orders(waiter)
-        while (self._later or self._lanes) and self._looks < _MOST_LOOKS and (is_hopeful or self._now < NEVER):
-            self._step()
+        for waiter in self._waiters.values():
+            self._add(waiter)
+        while self._timers and self._looks < _MOST_LOOKS and (not unknown or self._now < NEVER):
+            self._serve(*heappop(self._timers))
 
-    def _entrance(self, waiter: Waiter) -> tuple[float, Waiter]:
+    def _add(self, waiter: Waiter) -> None:
         """One that sleeps comes back as a newcomer. One whose quota is paused is out of its orders until then."""
         forecast = self._forecast
-        at = max([forecast.now, *(forecast.states[key].paused_until for key in waiter.needs.yields)])
+        at = max([self._now, *(forecast.states[key].paused_until for key in waiter.needs.yields)])
         if waiter.state == "asleep":
-            wakes_at = forecast.wakes_at[waiter.name]
-            at = max(at, wakes_at)
-            if not waiter.needs.ordered:
-                waiter = replace(waiter, ticket=int(waiter.ticket + (max(wakes_at, forecast.now) - waiter.since) * 100))
-        is_stalled = not forecast.is_served(waiter) or (not self._is_hopeful and forecast.lacks_threads(waiter))
-        return NEVER if is_stalled else at, waiter
+            at = max(at, forecast.wakes_at[waiter.name])
+            waiter.ticket += 0 if waiter.needs.ordered else int(at - waiter.since) * 100
+        if not forecast.is_served(waiter) or (self._unknown and forecast.lacks_threads(waiter)):
+            at = NEVER
+        if at > self._now or waiter.yielded or not waiter.at:
+            waiter.state, waiter.yielded = "asleep", False
+        if waiter.state != "asleep" or waiter.needs.ordered:
+            self._enter_orders(waiter)
+        if waiter.state is None:
+            self._enter_lane(waiter)
+        elif waiter.state == "alone":
+            self._stand(waiter, waiter.at)
+        else:
+            waiter.at = None
+            self._look_at(waiter, at)
+
+    def _serve(self, at: float, rank: tuple[float, int], name: str) -> None:
+        if self._timers and self._timers[0] == (at, rank, name):
+            return
+        self._now = max(self._now, at)
+        if not (waiter := self._front(name) if rank == _LINE else self._waiters.get(name)):
+            return
+        if waiter.state == "asleep" and not waiter.needs.ordered:
+            self._enter_orders(waiter)
+        self._place(waiter)
 
     def _enter_orders(self, waiter: Waiter) -> None:
         for order in _orders_of(waiter):
             insort(self._orders[order], waiter, key=_rank_in_order)
 
-    def _is_first(self, waiter: Waiter) -> bool:
-        return all(self._orders[order][0] is waiter for order in _orders_of(waiter))
-
     def _enter_lane(self, waiter: Waiter) -> None:
-        if self._is_first(waiter) and waiter.name not in self._waits:
-            self._waits[waiter.name] = self._now, waiter.at
-            insort(self._lanes[waiter.lane.removesuffix("y" * waiter.yielded)], waiter, key=_ticket)
+        waiter.state, lane = None, self._lanes[waiter.lane]
+        if lane and waiter.ticket < lane[0].ticket:
+            self._leave_line(lane[0])
+        insort(lane, waiter, key=_ticket)
+        if lane[0] is waiter:
+            self._stand(waiter, waiter.at)
 
-    def _step(self) -> None:
-        while self._later and self._later[-1][0] <= self._now:
-            waiter = self._later.pop()[1]
-            if not waiter.needs.ordered:
-                self._enter_orders(waiter)
-            self._enter_lane(waiter)
-        ready: list[Waiter] = []
-        held: dict[str | None, list[Waiter]] = defaultdict(list)
-        next_time = self._later[-1][0] if self._later else float("inf")
-        for waiter in self._fronts():
-            at, key = self._waits[waiter.name]
-            if at > self._now:
-                held[key].append(waiter)
-                next_time = min(next_time, at)
-            else:
-                ready.append(waiter)
-        if chosen := self._next_of(ready, held):
-            self._start(chosen)
-        else:
-            self._now = next_time
-            self._looks += _MOST_LOOKS if next_time == float("inf") else 0
+    def _stand(self, waiter: Waiter, key: str | None) -> None:
+        waiter.at = key
+        self._lines[key or ""][waiter.name] = waiter
+        self._wake(key)
 
-    def _fronts(self) -> Iterable[Waiter]:
-        """The first of each lane. One that waits for a lock of its own stands alone, and lets the next go."""
-        for lane in self._lanes.values():
-            for waiter in lane:
-                self._looks += 1
-                if waiter.needs.orders and not self._is_first(waiter):
-                    continue
-                if self._waits[waiter.name][0] <= self._now:
-                    self._look_at(waiter)
-                yield waiter
-                at, key = self._waits[waiter.name]
-                if at <= self._now or key not in waiter.needs.orders or waiter.needs.fair:
-                    break
+    def _leave_line(self, waiter: Waiter) -> None:
+        if self._lines[waiter.at or ""].pop(waiter.name, None):
+            self._wake(waiter.at)
 
-    def _look_at(self, waiter: Waiter) -> None:
-        latest, slowest = self._now, (stands_at := self._waits[waiter.name][1])
-        for claim in waiter.needs.claims:
-            at = self.rooms[claim.key].start_of(claim, self._now)
-            if at > latest or (at == latest and claim.key == stands_at):
-                latest, slowest = at, claim.key
-        self._waits[waiter.name] = latest, slowest
+    def _wake(self, key: str | None, at: float = 0) -> None:
+        heappush(self._timers, (max(at, self._now), _LINE, key or ""))
 
-    def _next_of(self, ready: list[Waiter], held: dict[str | None, list[Waiter]]) -> Waiter | None:
-        """The best of those that have room, unless a better one waits in the line of one of its keys."""
-        ready.sort(key=lambda each: (each.priority, each.ticket))
-        while ready:
-            best, self._looks = ready[0], self._looks + len(ready)
-            for other in ready[1:]:
-                if (key := self._meeting(other, best)) and self._goes_first(other, best, key):
-                    best = other
-            if not any(self._goes_first(other, best, key) for key in best.keys for other in held.get(key, ())):
-                return best
-            ready = [each for each in ready if each is not best]
-        return None
+    def _look_at(self, waiter: Waiter, at: float) -> None:
+        heappush(self._timers, (at, _rank_in_order(waiter), waiter.name))
 
-    def _meeting(self, one: Waiter, other: Waiter) -> str | None:
-        """The key at which two waiters are compared, if they share any."""
-        if one.needs.fixed and one.needs.fixed == other.needs.fixed:
-            return str(one.needs.fixed[0])
-        shared = [claim.key for claim in one.needs.claims if claim.key in other.keys]
-        stands_at = self._waits[one.name][1], self._waits[other.name][1]
-        return min(shared, key=lambda key: key not in stands_at, default=None)
+    def _lift(self, waiter: Waiter) -> None:
+        """The next of its lane inherits its place."""
+        self._leave_line(waiter)
+        if waiter.state is None:
+            lane = self._lanes[waiter.lane]
+            lane.pop(index := next(index for index, each in enumerate(lane) if each is waiter))
+            if lane and index == 0:
+                self._stand(lane[0], waiter.at)
+        for key in waiter.keys if waiter.state == "booked" else ():
+            if self._bookings.get(key, (None,))[0] is waiter:
+                del self._bookings[key]
+                self._wake(key)
+        waiter.state, waiter.at = "behind", None
+
+    def _front(self, key: str) -> Waiter | None:
+        front = None
+        for waiter in self._lines[key].values():
+            front = waiter if front is None or self._goes_first(waiter, front, key) else front
+        self._looks += 1 + len(self._lines[key])
+        return front
 
     def _goes_first(self, one: Waiter, other: Waiter, key: str) -> bool:
-        fixed = one.needs.fixed
-        band_key = fixed[-1] if key in fixed and fixed == other.needs.fixed and one.address == other.address else key
+        """A group ranks its lanes by the bands at its last key and the turns at its first."""
+        band_key, fixed = key, one.needs.fixed
+        if key in fixed and fixed == other.needs.fixed and one.address == other.address:
+            key, band_key = fixed[0], fixed[-1]
         if (band := _band_at(band_key, one)) != _band_at(band_key, other):
             return band < _band_at(band_key, other)
-        if not (turns := self._rounds.get((key, _band_at(key, one)))):
+        if not (turns := self._rounds.get((key, band))):
             return one.ticket < other.ticket
         return (turns.turn_of(_tenant_at(key, one)), one.ticket) < (turns.turn_of(_tenant_at(key, other)), other.ticket)
 
+    def _place(self, waiter: Waiter) -> None:
+        if any(self._orders[order][0] is not waiter for order in _orders_of(waiter)):
+            return self._lift(waiter)
+        lane, was_at = self._lanes[waiter.lane], waiter.at if waiter.state in (None, "alone") else None
+        if lane and lane[0] is not waiter and (lane[0].ticket < waiter.ticket or waiter.state is None):
+            self._lift(waiter)
+            return self._enter_lane(waiter)
+        key, at = self._obstacle(waiter, was_at)
+        if key is None:
+            return self._start(waiter)
+        if key == was_at:
+            return self._wake(key, at) if at > self._now else None
+        waiter.moves += was_at is not None
+        if waiter.moves >= _MOVES_WHEN_PASSED_OVER and self._book(waiter):
+            return self._look_at(waiter, at)
+        fixed = waiter.needs.fixed
+        if was_at in fixed and key in fixed:
+            for other in [each for each in self._lines[was_at or ""].values() if each.needs.fixed == fixed]:
+                self._leave_line(other)
+                self._stand(other, key)
+            return None
+        self._lift(waiter)
+        if key in waiter.needs.outside_lane:
+            waiter.state = "alone"
+            return self._stand(waiter, key)
+        waiter.at = key
+        return self._enter_lane(waiter)
+
+    def _obstacle(self, waiter: Waiter, was_at: str | None) -> tuple[str | None, float]:
+        """The key that holds it back longest and until when, or else a line in which it must give way."""
+        times = {claim.key: self._ready_at(claim, waiter) for claim in waiter.needs.claims}
+        key = max(times, key=lambda key: (times[key], key == was_at))
+        if times[key] > self._now:
+            return key, times[key]
+        for key in times:
+            if key != was_at and (front := self._front(key)) and front is not waiter:
+                has_had_turn = waiter.moves >= _MOVES_WHEN_PASSED_OVER
+                if _band_at(key, front) < _band_at(key, waiter) if has_had_turn else self._goes_first(front, waiter, key):
+                    return key, self._now
+        return None, self._now
+
+    def _better_booking(self, key: str, waiter: Waiter) -> tuple[Waiter, float] | None:
+        booking = self._bookings.get(key)
+        return booking if booking and _rank_in_order(booking[0]) < _rank_in_order(waiter) else None
+
+    def _ready_at(self, claim: Claim, waiter: Waiter) -> float:
+        room, booking = self.rooms[claim.key], self._better_booking(claim.key, waiter)
+        at = room.start_of(claim, self._now)
+        if booking and booking[1] <= at and (booked := _claim_on(claim.key, booking[0])):
+            shares = [(its.cost + own.cost) / own.cost for own, its in zip(claim.rules, booked.rules) if own.cost]  # noqa: B905
+            return room.start_of(claim, self._now, max(shares, default=2))
+        return at
+
+    def _book(self, waiter: Waiter) -> bool:
+        claims = [each for each in waiter.needs.claims if each.kind in ("rate", "lock")]
+        times = {each.key: self.rooms[each.key].start_of(each, self._now) for each in waiter.needs.claims}
+        short = [key for key, at in times.items() if at > self._now]
+        paused = any(self._forecast.states[key].paused_until > self._now for key in times)
+        if not short or paused or any(key.startswith("circuit:") for key in short):
+            return False
+        if any(self._better_booking(each.key, waiter) for each in claims):
+            return False
+        self._lift(waiter)
+        waiter.state, at = "booked", max([self._now, *(times[each.key] for each in claims if each.rules)])
+        for claim in claims:
+            if loser := self._bookings.get(claim.key):
+                self._look_at(loser[0], self._now)
+            memories = (each.period * (each.burst or each.count) / each.count + each.margin for each in claim.rules)
+            self._bookings[claim.key] = waiter, at - max(memories, default=1) + 1
+        return True
+
     def _start(self, waiter: Waiter) -> None:
-        self.starts[waiter.name] = self._now
+        self._lift(waiter)
+        self.starts[self._waiters.pop(waiter.name).name] = self._now
         # One whose deadline has passed has left by now, and uses nothing.
         for claim in waiter.needs.claims if self._now < (waiter.deadline or float("inf")) else ():
             self.rooms[claim.key].take(claim, self._now)
             if turns := self._rounds.get((claim.key, _band_at(claim.key, waiter))):
                 cost = max([rule.cost for rule in claim.rules if rule.weighted], default=0) or 1
                 turns.charge(_tenant_at(claim.key, waiter), cost / waiter.needs.weight)
-        name = waiter.lane.removesuffix("y" * waiter.yielded)
-        self._lanes[name].remove(waiter)
-        if not self._lanes[name]:
-            del self._lanes[name]
-        orders = [self._orders[order] for order in _orders_of(waiter)]
-        for order in orders:
-            order.remove(waiter)
-        for order in filter(None, orders):
-            if not (order[0].needs.ordered and any(each is order[0] for _, each in self._later)):
-                self._enter_lane(order[0])
+        for order in map(self._orders.__getitem__, _orders_of(waiter)):
+            del order[0]
+            if order and order[0].state == "behind":
+                self._look_at(order[0], self._now)
 
 
 class Forecast:
@@ -309,20 +377,25 @@ class Forecast:
         return {place: (dict(pairs(tags)), shared[place]) for place, tags in zip(shared, stored, strict=True)}
 
     @cached_property
-    def _plays(self) -> tuple[_Play, _Play]:
-        hopeful = _Play(self, self._rivals, is_hopeful=True)
-        has_doubt = any(room.doubt for room in hopeful.rooms.values()) or any(map(self.lacks_threads, self._rivals))
-        return hopeful, _Play(self, self._rivals, is_hopeful=False) if has_doubt else hopeful
+    def _plays(self) -> list[_Play]:
+        first = _Play(self, self._rivals, 0)
+        has_doubt = any(room.doubt or self.states[key].hold_time for key, room in first.rooms.items())
+        has_doubt = has_doubt or any(map(self.lacks_threads, self._rivals))
+        plays = [first, *(_Play(self, self._rivals, unknown) for unknown in _UNKNOWNS if has_doubt)]
+        # Tenants take exact turns only within a group. Between groups, and behind locks, age has a say too.
+        is_mixed = len({tuple(each.needs.fixed) for each in self._rivals}) > 1
+        if self.turns and (is_mixed or any(each.needs.orders for each in self._rivals)):
+            plays.append(_Play(self, self._rivals, 0, has_turns=False))
+        return plays
 
     def _played(self, waiter: Waiter) -> Outlook | None:
-        hopeful, gloomy = self._plays
-        if (at := hopeful.starts.get(waiter.name)) is None:
+        if waiter.name not in (first := self._plays[0]).starts:
             return None
-        other = gloomy.starts.get(waiter.name, NEVER)
-        if _agree(min(at, other), max(at, other), self.now) and at < NEVER or at >= NEVER:
-            return Outlook(at)
-        doubts = [(key, hopeful.rooms[key].doubt) for key in waiter.keys if key in hopeful.rooms]
-        return Outlook(min(at, other), self._doubt(waiter, doubts))
+        times = [play.starts.get(waiter.name, NEVER) for play in self._plays]
+        if _agree(min(times), max(times), self.now):
+            return Outlook(times[0])
+        doubts = [(key, first.rooms[key].doubt) for key in waiter.keys]
+        return Outlook(min(times), self._doubt(waiter, doubts))
 
     def _doubt(self, waiter: Waiter, doubts: list[tuple[str, str | None]]) -> str:
         own = (doubt.format(name_of(key)) for key, doubt in doubts if doubt)
@@ -352,13 +425,13 @@ class Forecast:
     def _bounded(self, waiter: Waiter, places: list[tuple[KeyState, Claim, int]], at: float, is_plain: bool) -> Outlook:
         """By its place at each of some keys. If ``is_plain``, nothing else holds it or those ahead of it."""
 
-        def start(is_hopeful: bool) -> tuple[float, list[tuple[str, str | None]]]:
-            rooms = [(Room(state, is_hopeful), claim, place) for state, claim, place in places]
+        def start(unknown: float) -> tuple[float, list[tuple[str, str | None]]]:
+            rooms = [(Room(state, unknown), claim, place) for state, claim, place in places]
             latest = max([at, *(room.start_of(claim, at, place) for room, claim, place in rooms)])
             return latest, [(claim.key, room.doubt) for room, claim, _ in rooms if room.doubt]
 
-        earliest, doubts = start(is_hopeful=True)
-        if doubts and _agree(earliest, start(is_hopeful=False)[0], self.now):
+        earliest, doubts = start(0)
+        if doubts and _agree(earliest, start(NEVER)[0], self.now):
             doubts = []
         is_sure = is_plain and not doubts and not self.lacks_threads(waiter)
         return Outlook(earliest if self.is_served(waiter) else NEVER, None if is_sure else self._doubt(waiter, doubts))

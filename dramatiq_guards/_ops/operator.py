@@ -61,6 +61,7 @@ class Needs(Struct, gc=False):
     weight: float
     lane: str
     orders: Items[str]
+    outside_lane: dict[str, bool]
     fixed: Items[str]
     yields: Items[str]
     tenant: str | None = None

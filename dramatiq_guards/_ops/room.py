@@ -78,17 +78,19 @@ class _Calendar:
 
 
 class Room:
-    """What cannot be known turns out as well as it can if ``is_hopeful``, and otherwise holds the key for ever."""
+    """``unknown`` is how long it takes whatever cannot be known to last, such as a run or an outage."""
 
-    def __init__(self, state: KeyState, is_hopeful: bool) -> None:
-        self._state, self._unknown = state, 0 if is_hopeful else NEVER
+    def __init__(self, state: KeyState, unknown: float) -> None:
+        self._state, self._unknown = state, unknown
         #: What was not known, once that has mattered.
         self.doubt: str | None = None
         self._meters: dict[str, _Window | _Bucket | _Calendar] = {}
         #: When each holder ends, and whether any of that is a guess.
         self._ends: list[float] = []
         self._is_guess = state.hold_time is None
-        self._is_probed = state.holders > 0
+        # Runs are not all alike, and a small difference can change who goes next.
+        self._hold_time = unknown if state.hold_time is None else state.hold_time * (1.05 if unknown else 1)
+        self._probed_at: float | None = state.now if state.holders else None
         if state.holders:
             sinces = [lease.since for lease in state.leases]
             self._ends = sorted(map(self._end_of, (sinces + [state.now] * state.holders)[: state.holders]))
@@ -97,27 +99,27 @@ class Room:
         """A holder that has taken far longer than those before it may go on for any time."""
         now, hold_time = self._state.now, self._state.hold_time
         if hold_time is not None and now - since < 2 * hold_time + 1000:
-            return max(since + hold_time, now)
+            return max(since + self._hold_time, now)
         self._is_guess = True
         return max(since, now) + self._unknown
 
-    def start_of(self, claim: Claim, at: float, place: int = 1) -> float:
+    def start_of(self, claim: Claim, at: float, place: float = 1) -> float:
         """When the last of so many with this claim can start, if none does before ``at``."""
         at = max(at, self._state.paused_until)
         for ends in sorted(each.ends for each in self._state.overrides if at < each.ends < NEVER):
             if self._start_of(claim, at, place) < ends:
                 break
             # Some may start before the override ends, and the rest go on under the next limits.
-            started, late = 0, place
+            started, late = 0, int(place)
             while late - started > 1:
                 middle = (started + late) // 2
                 started, late = (middle, late) if self._start_of(claim, at, middle) < ends else (started, middle)
-            if started and claim.rules:
+            if started and claim.rules and place > 2:
                 self.take(claim, self._start_of(claim, at, started), started)
             at, place = ends, place - started
         return self._start_of(claim, at, place)
 
-    def _start_of(self, claim: Claim, at: float, place: int) -> float:
+    def _start_of(self, claim: Claim, at: float, place: float) -> float:
         if claim.kind == "lock":
             return self._lock_free_at(claim, at, place)
         if claim.kind == "circuit":
@@ -129,34 +131,32 @@ class Room:
             start = max(start, self._meter(rule).room_at(rule, rule.cost * place, at) if fits else NEVER)
         if start > at and not claim.waits:
             self.doubt = "the quota {} may turn it away"
-            return start + self._unknown
+            return start + NEVER * (self._unknown >= NEVER)
         return start
 
-    def _lock_free_at(self, claim: Claim, at: float, place: int) -> float:
+    def _lock_free_at(self, claim: Claim, at: float, place: float) -> float:
         limits = (each.limit for each in self._state.overrides if each.ends > at)
         if not (limit := next(limits, None) or claim.limit):
             return max(at, NEVER)
-        rounds, index = divmod(place - 1, limit)
+        rounds, index = divmod(int(place) - 1, limit)
         index += len(self._ends) - limit
         if self._is_guess and (rounds or index >= 0):
             self.doubt = "it is not known for how long {} will be held"
-        hold_time = self._unknown if self._state.hold_time is None else self._state.hold_time
-        return max(at, self._ends[index] if index >= 0 else at) + rounds * hold_time
+        return max(at, self._ends[index] if index >= 0 else at) + rounds * self._hold_time
 
-    def _circuit_closes_at(self, claim: Claim, at: float, place: int) -> float:
+    def _circuit_closes_at(self, claim: Claim, at: float, place: float) -> float:
         state = self._state
         if state.open_until is not None and not state.holders and (claim.failed or not state.doubtful):
             at = max(at, state.open_until)
-        if (state.open_until is not None or state.restart_limit) and (self._is_probed or place > 1):
+        if (state.open_until is not None or state.restart_limit) and (self._probed_at or place > 1):
             self.doubt = "the circuit {} " + ("is restarting" if state.restart_limit else "may stay open")
-            return at + self._unknown
+            return max(at, (self._probed_at or at) + self._unknown)
         return at
 
     def take(self, claim: Claim, at: float, count: int = 1) -> None:
-        self._is_probed = True
+        self._probed_at = self._probed_at or at
         if claim.kind == "lock":
-            self._ends = [end for end in self._ends if end > at]
-            insort(self._ends, at + (self._unknown if self._state.hold_time is None else self._state.hold_time))
+            insort(self._ends, at + self._hold_time)
         for rule in claim.rules:
             self._meter(rule).take(self._in_force(rule, at), rule.cost * count, at)
 
