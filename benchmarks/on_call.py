@@ -11,17 +11,20 @@ from contextlib import contextmanager
 
 import dramatiq
 from dramatiq.brokers.redis import RedisBroker
-from dramatiq_guards._worker.needs import arrival_of, claims_of, needs_of
 from support import wait_until
 from support.fleet import Fleet
 from support.servers import RedisServer
 from werkzeug.test import Client
 
 from dramatiq_guards import Control, Limit, install, web
+from dramatiq_guards._lines.claims import stored
+from dramatiq_guards._lines.requests import Arrival
+from dramatiq_guards._lines.store import Start
 from dramatiq_guards._ops.cli.output import json_text
 from dramatiq_guards._store.scripts import lua_files, script
 from dramatiq_guards._worker.guard import gate_of
 
+JOINED_AT_ONCE = 100
 OPEN_PAGES, REFRESH_SECONDS, SHARE_SECONDS = 10, 2, 10
 #: The workers' speed is taken for this long with the pages open and with them closed, so many times in turn.
 WATCHED_SECONDS, TURNS = REFRESH_SECONDS, 15
@@ -43,15 +46,18 @@ WORKERS = """
 def put_in_line(job, arguments, count=1):
     """Does what a worker does with messages that must wait, only sooner. Returns the last of them."""
     gate = gate_of(job.broker)
-    plan, route = gate.plan_for(job), gate.runtime.placement.route(job.queue_name, job.actor_name)
+    plan, store = gate.plan_for(job), gate.runtime.store
     proxy = dramatiq.MessageProxy(job.message(*arguments))
-    needs = needs_of(plan, proxy, claims_of(plan, proxy), route, None)
+    claims = plan.claims(proxy)
+    needs = stored(plan.needs(proxy, claims, gate.runtime.placement.route(job.queue_name, job)))
     # This uses up the quota, or takes the lock.
-    gate.runtime.store.start("first", needs.claims, 0, None, None)
-    for _ in range(count):
-        message = job.message(*arguments)
-        gate.runtime.store.join(needs, arrival_of(message, uuid.uuid4().hex[:12], route), message.encode())
-    return message
+    store.start(Start("first", claims))
+    for first in range(0, count, JOINED_AT_ONCE):
+        size = min(JOINED_AT_ONCE, count - first)
+        messages = [job.message_with_options(args=arguments, attempts=1) for _ in range(size)]
+        arrivals = [Arrival(each.message_id, uuid.uuid4().hex[:12], needs.name) for each in messages]
+        store.join(arrivals, [needs], [each.encode() for each in messages])
+    return messages[-1]
 
 
 def fill(job, tenants):
@@ -151,8 +157,7 @@ def script_times(server, cpu_before):
     names, slow = {script(name).sha: name for name in lua_files()}, defaultdict(list)
     for entry in server.client.slowlog_get(100_000):
         words = entry["command"].split()
-        if words[0].upper() == b"EVALSHA":
-            slow[names[words[1]]].append(entry["duration"] / 1000)
+        slow[names.get(words[1], words[0].decode())].append(entry["duration"] / 1000)
     calls = server.client.info("commandstats")["cmdstat_evalsha"]["calls"]
     average = (server.cpu_seconds() - cpu_before) * 1000 / calls
     over = "; ".join(f"{name} {len(times)} times, up to {max(times):.0f} ms" for name, times in slow.items())

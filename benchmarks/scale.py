@@ -4,21 +4,19 @@ import multiprocessing
 import statistics
 import tempfile
 import time
-import uuid
 from contextlib import ExitStack, contextmanager
 
 import dramatiq
 import psutil
 from backlogs import Load, share_used
 from dramatiq.brokers.redis import RedisBroker
-from dramatiq_guards._worker.needs import arrival_of, claims_of, needs_of
+from on_call import put_in_line
 from overhead import microseconds_a_message
 from support import released, wait_until
 from support.fleet import Fleet
 from support.servers import RabbitServer, RedisServer
 
 from dramatiq_guards import Control, Limit, install
-from dramatiq_guards._worker.guard import gate_of
 
 APP = """
     from dramatiq.brokers.rabbitmq import RabbitmqBroker
@@ -79,18 +77,6 @@ def idle():
             job.send("one"), job.send("one")
 
 
-def join_directly(job, count):
-    """Does what a worker does with a message that must wait, several times as fast."""
-    gate = gate_of(job.broker)
-    plan, route = gate.plan_for(job), gate.runtime.placement.route(job.queue_name, job.actor_name)
-    proxy = dramatiq.MessageProxy(job.message("large"))
-    needs = needs_of(plan, proxy, claims_of(plan, proxy), route, None)
-    for _ in range(count):
-        message = job.message_with_options(args=["large"], attempts=2, redis_message_id=str(uuid.uuid4()))
-        gate.runtime.store.join(needs, arrival_of(message, uuid.uuid4().hex[:12], route), message.encode())
-    return message
-
-
 def long_line(sizes):
     with deployment("200/s") as (workers, store, job, processes):
         control, empty = Control(job.broker), store.client.info("memory")["used_memory"]
@@ -98,8 +84,9 @@ def long_line(sizes):
         for size in sizes:
             control.pause("api:large")
             share = (size - control.count()) // 2
-            (helper := multiprocessing.get_context("fork").Process(target=join_directly, args=(job, share))).start()
-            message = join_directly(job, share)
+            arguments = job, ("large",), share
+            (helper := multiprocessing.get_context("fork").Process(target=put_in_line, args=arguments)).start()
+            message = put_in_line(*arguments)
             helper.join()
             store.client.slowlog_reset()
             extra = (store.client.info("memory")["used_memory"] - empty) / size - len(message.encode())

@@ -8,30 +8,29 @@ from dramatiq_guards import StoreError
 from dramatiq_guards._lines.store import Store
 from dramatiq_guards._store import scripts
 
+DELETED = ["waiters", "needs", "users", "lanes", "groups", "counts", "actors", "addresses"]
+DELETED += ["due:*", "line:*", "lane:*", "group:*", "order:*", "ages:*"]
 
-@pytest.mark.parametrize("deleted", ["lanes", "waiters", "due:*", "line:*", "lines:*", "lane:*", "seats:*", "routes"])
+
+@pytest.mark.parametrize("deleted", DELETED)
 @pytest.mark.newest_only
-def test_new_messages_run_and_release_recovers_the_rest(on_redis, redis_server, deleted):
+def test_release_recovers_every_message_and_leaves_the_store_usable(on_redis, redis_server, deleted):
     app, ran, client = on_redis(), [], redis_server.client
     options = {"rate_limit": "5/100ms", "overlap_key": lambda number: number % 3 or None}
     job = dramatiq.actor(lambda number: ran.append(number), actor_name="job", **options)
     app.control.pause("@job", guard="rate")
-    worker = app.work()
+    app.work()
     for number in range(9):
         job.send(number)
     wait_until(lambda: app.count("released") == 9)
-    worker.pause()
-    # The pause now ends by itself, so that no operator's command mends the lines after the damage.
+    app.stop()
     app.control.resume("@job", guard="rate")
-    app.control.pause("@job", "500ms", guard="rate")
-    client.delete(*client.keys(f"{{dramatiq-guards}}:v2:{deleted}"))
-    worker.resume()
+    client.delete(*client.keys(f"{{dramatiq-guards}}:v3:{deleted}"))
+    assert app.control.release(found=app.control.find()) == 9
+    app.work()
     for number in range(9, 15):
         job.send(number)
-    wait_until(lambda: set(ran) >= set(range(9, 15)))
-    app.control.release()
-    wait_until(lambda: set(ran) == set(range(15)) and not app.control.count())
-    assert len(ran) == 15 and not app.count("store_error")
+    wait_until(lambda: sorted(ran) == list(range(15)) and client.keys("*:v3:*") == [b"{dramatiq-guards}:v3:epoch"])
 
 
 @pytest.mark.parametrize(
@@ -94,8 +93,8 @@ def test_purge_and_release_read_no_message_that_they_do_not_send(on_redis, redis
     app.stop()
     client.config_set("slowlog-log-slower-than", 0), client.config_set("slowlog-max-len", 10_000)
     assert (app.control.release("@small"), app.control.purge()) == (20, 20)
-    commands = [entry["command"] for entry in client.slowlog_get(10_000)]
-    assert sum(command.startswith(b"GET") and b":body:" in command for command in commands) == 20
+    commands = [entry["command"].split() for entry in client.slowlog_get(10_000)]
+    assert sum(len(words) - 2 for words in commands if b"GET" in words[0] and words[1].endswith(b":bodies")) == 20
 
 
 def test_a_recovered_message_that_is_back_in_line_at_once_is_not_lost(on_redis, redis_server):
@@ -105,7 +104,7 @@ def test_a_recovered_message_that_is_back_in_line_at_once_is_not_lost(on_redis, 
     app.work()
     job.send()
     wait_until(app.control.count)
-    redis_server.client.delete(waiters := "{dramatiq-guards}:v2:waiters")
+    redis_server.client.delete(waiters := "{dramatiq-guards}:v3:waiters")
 
     class WaitsForTheWorker(dramatiq.Middleware):
         def after_enqueue(self, broker, message, delay):

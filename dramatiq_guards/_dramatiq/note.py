@@ -18,6 +18,8 @@ class Note(TypedDict, total=False):
 
     #: When it was first due, if that was well after it was made.
     first_due: int
+    #: When it first waited for a guard, by the store's clock.
+    first_waited: int
     #: Its last exception, as text.
     error: str
     #: Whether it has run and been released with no error, as by ``RetryAfter``.

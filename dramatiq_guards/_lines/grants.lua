@@ -57,6 +57,7 @@ function grants.hand_out(waiter, token, in_turn)
     lapses = waiter.lapses,
     ticket = had_place and waiter.ticket or nil,
     waited = had_place and ranks.waited_since(waiter.ticket) or nil,
+    first_waited = waiter.first_waited or request.now - ranks.waited_since(waiter.ticket),
     needs = grant and waiter.needs or nil,
     grant = grant or {now = request.now},
   }

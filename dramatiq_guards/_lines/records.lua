@@ -3,6 +3,7 @@
 -- A waiter is one waiting message. The hash `bodies` has the encoded message under the waiter's name.
 --   id, origin  the message's id, and what names the delivery that made the waiter
 --   ticket      its age
+--   first_waited  if its message has waited before, when it first did
 --   needs       the name of its needs, which all waiters that need the same share (see claims.py)
 --   state       nothing while it is in its lane. Otherwise behind, alone, booked, asleep or taken
 --   at          with a state, the key that it waits for

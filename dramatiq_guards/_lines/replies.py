@@ -77,6 +77,7 @@ class Taken(Struct):
     #: Its place in line, and how long it had that. A message that was released for a fixed time has neither.
     ticket: int | None = None
     waited: int | None = None
+    first_waited: int = 0
     #: The name of its needs, if the grant is for those.
     needs: str | None = None
     body: bytes = b""

@@ -25,6 +25,8 @@ class Arrival(Request):
     #: With no ticket: when it started, which is the place that it goes back to.
     started: int | None = None
     deadline: int | None = None
+    #: When its message first waited, if it has.
+    first_waited: int | None = None
     #: Whether the broker will keep a safety copy.
     copied: bool = False
     #: Whether a wait costs it no attempt.

@@ -81,7 +81,7 @@ function waiters.receive(arrival, body)
     waiter.copied = arrival.copied
     if #name > NAME_LENGTH then redis.call('ZADD', prefix .. 'twins', '0', name) end
   end
-  waiter.ticket = ticket or ranks.new_ticket()
+  waiter.first_waited, waiter.ticket = arrival.first_waited, ticket or ranks.new_ticket()
   waiter.free, waiter.deadline, waiter.priority = arrival.free, arrival.deadline, arrival.priority or waiter.priority
   if arrival.needs then waiters.give_needs(waiter, arrival.needs) end
   redis.call('HSET', records.BODIES, name, body)

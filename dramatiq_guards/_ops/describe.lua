@@ -24,19 +24,33 @@ local function starts_of(key, rule)
   return starts
 end
 
--- A counter has the fields of its last rule, so it can stand for that rule.
-local function quota_of(key, id, counter, with_starts)
-  counter = require('overridden').rule_of(key, id, counter)
-  if not counter then return nil end
-  local meter, rule = rate.meter_of(counter), overrides.rule(key, counter)
-  local is_overridden = rule.count ~= counter.count or rule.period ~= counter.period
+-- What is used under a rule. A counter has the fields of its last rule, so it can stand for that rule.
+local function quota_of(key, rule, counter, with_starts)
+  local meter = rate.meter_of(counter)
   return {
-    id = id, used = meter.used(key, rule, counter), count = rule.count, period = rule.period, burst = counter.burst,
-    time = counter.time, latest = counter.amount,
+    id = string.match(rule.id, '^[^/]*'), used = meter.used(key, rule, counter),
+    count = rule.count, period = rule.period, burst = counter.burst, time = counter.time, latest = counter.amount,
     starts = with_starts and counter.logged and starts_of(key, rule) or nil,
     resets_in = counter.resets and meter.next_reset(counter) - now,
-    original = is_overridden and {counter.count, counter.period} or nil,
+    original = (rule.count ~= counter.count or rule.period ~= counter.period)
+      and {counter.count, counter.period} or nil,
   }
+end
+
+local function add_quotas(row, state, with_starts)
+  local key, is_overridden = row.key, overrides.on(row.key)[1]
+  row.quotas, row.code_quotas = {}, is_overridden and {}
+  for id, counter in pairs(state.counters or {}) do
+    if counter.ends > now and id ~= circuit.RUNS then
+      local rule = require('overridden').rule_of(key, id, counter)
+      if rule then table.insert(row.quotas, quota_of(key, overrides.rule(key, rule), counter, with_starts)) end
+      counter.id = id
+      if is_overridden and not string.find(id, '/') then
+        table.insert(row.code_quotas, quota_of(key, counter, counter, with_starts))
+      end
+    end
+  end
+  row.observed = state.observed and require('observed').of(key)
 end
 
 -- The first occupants of a ranking (see rankings.lua), and how many each stands for if there are more.
@@ -82,13 +96,9 @@ local function fronts_of(key)
 end
 
 local function describe(key, state, waiting)
-  local row, quotas = {key = key, now = now, waiting = waiting, damaged = state.damaged}, {}
-  for id, counter in pairs(state.counters or {}) do
-    if counter.ends > now and id ~= circuit.RUNS then
-      quotas[#quotas + 1] = quota_of(key, id, counter, input.most_starts > 0 and (waiting > 0 or input.idle_too))
-    end
-  end
-  row.quotas, row.fronts = quotas, waiting > 0 and input.most_lanes > 0 and fronts_of(key) or nil
+  local row = {key = key, now = now, waiting = waiting, damaged = state.damaged}
+  add_quotas(row, state, input.most_starts > 0 and (waiting > 0 or input.idle_too))
+  row.fronts = waiting > 0 and input.most_lanes > 0 and fronts_of(key) or nil
   row.last_tenant, row.original_limit, row.hold_time = state.tenant, state.limit, state.hold_time
   row.limit, row.holders = overrides.limit(key, state.limit), holders.count(state)
   for _, lease in pairs(state.holders or {}) do

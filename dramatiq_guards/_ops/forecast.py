@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from .._lines.totals import pairs
+from .._lines.totals import pairs, time_of_ticket
 from .keys import name_of
 from .operator import NEVER, Claim, KeyState, Operator, Waiter, name_in_order
 from .room import Room
@@ -134,7 +134,7 @@ class _Play:
         at = max([self._now, *(forecast.states[key].paused_until for key in waiter.needs.yields)])
         if waiter.state == "asleep":
             at = max(at, forecast.wakes_at[waiter.name])
-            waiter.ticket += 0 if waiter.needs.ordered else int(at - waiter.since) * 100
+            waiter.ticket += 0 if waiter.needs.ordered else int(at - time_of_ticket(waiter.ticket)) * 100
         if not forecast.is_served(waiter) or (self._unknown and forecast.lacks_threads(waiter)):
             at = NEVER
         if at > self._now or waiter.yielded or not waiter.at:
@@ -255,7 +255,11 @@ class _Play:
         for key in times:
             if key != was_at and (front := self._front(key)) and front is not waiter:
                 has_had_turn = waiter.moves >= _MOVES_WHEN_PASSED_OVER
-                if _band_at(key, front) < _band_at(key, waiter) if has_had_turn else self._goes_first(front, waiter, key):
+                if (
+                    _band_at(key, front) < _band_at(key, waiter)
+                    if has_had_turn
+                    else self._goes_first(front, waiter, key)
+                ):
                     return key, self._now
         return None, self._now
 

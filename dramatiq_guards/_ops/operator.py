@@ -91,13 +91,15 @@ class Waiter(Struct, gc=False):
     yielded: bool = False
     moves: int = 0
     lease: Lease | None = None
+    first_waited: int | None = None
     #: These two are not in its record.
     name: str = ""
     needs: Needs = msgspec.field(name="_", default=None)  # type: ignore[assignment]
 
     @property
     def since(self) -> int:
-        return time_of_ticket(self.ticket)
+        """When its message first waited."""
+        return self.first_waited or time_of_ticket(self.ticket)
 
     # These three are as `records.needs_of` has them.
 
@@ -136,6 +138,16 @@ class QuotaState(Struct, gc=False):
     original: tuple[int, int] | None = None
 
 
+class ObservedState(Struct):
+    name: str
+    #: The id of the rule whose costs count against it.
+    rule: str
+    left: float
+    resets_in: int
+    unit: str | None = None
+    limit: float | None = None
+
+
 class OverrideState(Struct):
     #: The key or scope that it was set on.
     key: str
@@ -157,6 +169,9 @@ class KeyState(Struct, gc=False):
     now: int
     waiting: int
     quotas: Items[QuotaState]
+    #: Under an override: as they will count when that has ended.
+    code_quotas: Items[QuotaState] = []
+    observed: Items[ObservedState] = []
     #: Some waiters that are first in their lanes: each one's name, its lane's size or 0 for the whole line, and how
     #: many lanes it stands for.
     fronts: Items[tuple[str, int, float]] = []

@@ -84,7 +84,7 @@ def _release_some(gate: Gate, operator: Operator, names: list[str]) -> int:
     done = []
     try:
         for waiter, body in zip(taken.values(), operator.bodies(list(taken)), strict=True):
-            if _send(gate, body, waiter.ticket, is_free=waiter.free):
+            if _send(gate, body, waiter.ticket, waiter.first_waited, is_free=waiter.free):
                 done.append(Done(waiter.token, waiter.id, waiter.origin, copied=False, unused=False))
     finally:
         unsent = {waiter.token for waiter in taken.values()} - {each.token for each in done}
@@ -92,9 +92,13 @@ def _release_some(gate: Gate, operator: Operator, names: list[str]) -> int:
     return len(released) - len(unsent)
 
 
-def _send(gate: Gate, body: bytes | None, ticket: int | None, *, is_free: bool) -> bool:
+def _send(gate: Gate, body: bytes | None, ticket: int | None, first_waited: int | None, *, is_free: bool) -> bool:
     if message := decoded(body or b"", counts_attempt=not is_free):
-        note = note_of(message.options) | Note(early=True) | (Note(ticket=ticket) if ticket else Note())
+        note = note_of(message.options) | Note(early=True)
+        if ticket:
+            note["ticket"] = ticket
+        if first_waited:
+            note["first_waited"] = first_waited
         resend(gate.broker, with_note(message, note))
     return message is not None
 
@@ -118,7 +122,7 @@ def _release_salvaged(gate: Gate) -> int:
         if waiter.address.startswith(own) if waiter else message and message.actor_name in gate.broker.actors:
             # Workers send their safety copies again when they find that the lines have gone.
             if not (waiter and waiter.copied):
-                _send(gate, body, waiter.ticket if waiter else None, is_free=not waiter or waiter.free)
+                _send(gate, body, waiter.ticket if waiter else None, None, is_free=not waiter or waiter.free)
             salvaged.steer("forget_salvaged", [name])
             count += 1
     return count

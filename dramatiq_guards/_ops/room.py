@@ -84,7 +84,8 @@ class Room:
         self._state, self._unknown = state, unknown
         #: What was not known, once that has mattered.
         self.doubt: str | None = None
-        self._meters: dict[str, _Window | _Bucket | _Calendar] = {}
+        self._meters: dict[tuple[str, bool], _Window | _Bucket | _Calendar] = {}
+        self._left = [each.left for each in state.observed]
         #: When each holder ends, and whether any of that is a guess.
         self._ends: list[float] = []
         self._is_guess = state.hold_time is None
@@ -126,9 +127,14 @@ class Room:
             return self._circuit_closes_at(claim, at, place)
         start = at
         for rule in claim.rules:
-            rule = self._in_force(rule, at) if self._state.overrides else rule
-            fits = rule.cost <= (rule.burst or rule.count)
-            start = max(start, self._meter(rule).room_at(rule, rule.cost * place, at) if fits else NEVER)
+            in_force = self._in_force(rule, at) if self._state.overrides else rule
+            wanted, fits = rule.cost * place, rule.cost <= (rule.burst or in_force.count)
+            start = max(start, self._meter(in_force, in_force is rule).room_at(in_force, wanted, at) if fits else NEVER)
+        for each, left in zip(self._state.observed, self._left, strict=True):
+            ends = self._state.now + each.resets_in
+            if any(rule.id == each.rule and rule.cost * place > left for rule in claim.rules):
+                self.doubt = "the service behind {} has yet to say how much it allows next"
+                start = max(start, ends + self._unknown)
         if start > at and not claim.waits:
             self.doubt = "the quota {} may turn it away"
             return start + NEVER * (self._unknown >= NEVER)
@@ -158,22 +164,28 @@ class Room:
         if claim.kind == "lock":
             insort(self._ends, at + self._hold_time)
         for rule in claim.rules:
-            self._meter(rule).take(self._in_force(rule, at), rule.cost * count, at)
+            self._meter(rule, True).take(rule, rule.cost * count, at)
+            if (in_force := self._in_force(rule, at)) is not rule:
+                self._meter(in_force, False).take(in_force, rule.cost * count, at)
+            for index, each in enumerate(self._state.observed):
+                if each.rule == rule.id and at < self._state.now + each.resets_in:
+                    self._left[index] -= rule.cost * count
 
-    def _meter(self, rule: Rule) -> _Window | _Bucket | _Calendar:
-        if rule.id not in self._meters:
-            quota, now = next((each for each in self._state.quotas if each.id == rule.id), None), self._state.now
-            self._meters[rule.id] = (
-                _Bucket(quota, now)
-                if rule.burst
-                else _Calendar(quota, now, rule.resets)
-                if rule.resets
-                else _Window(quota)
-            )
-        return self._meters[rule.id]
+    def _meter(self, rule: Rule, is_codes: bool) -> _Window | _Bucket | _Calendar:
+        """The code's limit goes on counting under an override, as in overridden.lua."""
+        if not (meter := self._meters.get((rule.id, is_codes))):
+            state = self._state
+            quotas = state.code_quotas if is_codes and state.overrides else state.quotas
+            quota = next((each for each in quotas if each.id == rule.id), None)
+            if rule.burst:
+                meter = _Bucket(quota, state.now)
+            else:
+                meter = _Calendar(quota, state.now, rule.resets) if rule.resets else _Window(quota)
+            self._meters[rule.id, is_codes] = meter
+        return meter
 
     def _in_force(self, rule: Rule, at: float) -> Rule:
-        """As `overrides.rule` has it."""
+        """As overridden.lua has it."""
         for change in (change for each in self._state.overrides if each.ends > at for change in each.changes):
             key, start = re.sub(r"^([^:]*:[^:]*)~none$", r"\1:", self._state.key), change.start or ""
             is_its_key = key.startswith(start) if change.open_ended else key == start

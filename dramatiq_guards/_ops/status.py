@@ -9,6 +9,7 @@ from typing import Literal
 from .._config.rates import Rate
 from .._config.values import duration_text
 from .._guards.circuit.demand import CircuitClaim
+from .._lines.totals import time_of_ticket
 from .forecast import Forecast, Outlook, most_starts
 from .keys import kind_of, name_of, scope_of
 from .operator import NEVER, KeyState, Operator, Waiter, batches
@@ -62,6 +63,17 @@ class Opening:
 
 
 @dataclass(frozen=True, slots=True)
+class Observed:
+    """What a service has said of one of its quotas, less what has started since."""
+
+    name: str
+    unit: str | None
+    left: float
+    limit: float | None
+    resets_in: int
+
+
+@dataclass(frozen=True, slots=True)
 class Holder:
     """A run that holds a lock, or probes a circuit. A worker of 0.2.0 does not say which message it runs."""
 
@@ -106,6 +118,7 @@ class KeyStatus:
     running: tuple[Holder, ...] = ()
     #: What holds the messages that need it, if they are not in its line.
     note: str | None = None
+    observed: tuple[Observed, ...] = ()
 
 
 def describe(
@@ -144,7 +157,7 @@ def _status(state: KeyState, held: list[Waiter], outlook: Outlook | None, foreca
         guard=kind.guard,
         key=name_of(state.key),
         waiting=state.waiting,
-        oldest_wait=max(0, now - min([each.since for each in held])) if held else None,
+        oldest_wait=max(0, now - time_of_ticket(min([each.ticket for each in held]))) if held else None,
         time_to_drain=time_to_drain,
         quotas=tuple([Quota(each.used, each.count, each.period, each.burst, each.resets_in) for each in quotas]),
         holders=state.holders if kind.has_holders else None,
@@ -163,6 +176,7 @@ def _status(state: KeyState, held: list[Waiter], outlook: Outlook | None, foreca
         drains_not_before=drains_not_before,
         running=tuple([Holder(each.message, each.actor, max(0, now - each.since)) for each in leases]),
         note=_note(state, forecast),
+        observed=tuple([Observed(o.name, o.unit, o.left, o.limit, o.resets_in) for o in state.observed]),
     )
 
 

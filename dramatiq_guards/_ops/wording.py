@@ -1,9 +1,10 @@
 """Numbers, times and states in the words that the command and the page share."""
 
 from .._config.rates import Rate
+from .._guards.kinds import SLEEP, THREADS
 from .keys import kind_for
 from .messages import MessageStatus
-from .status import KeyStatus, Override, Quota
+from .status import KeyStatus, Observed, Override, Quota
 from .status import time_text as time_text
 
 
@@ -88,29 +89,65 @@ def unset_outcomes(key: str, rows: list[KeyStatus]) -> list[str]:
     return ended or [f"{key!r} has no override of its own. 'status' shows the ones in force."]
 
 
+def observed_text(quota: Observed) -> str:
+    of = "" if quota.limit is None else f" of {quota.limit:,.0f}"
+    left = f"{quota.left:,.0f}{of} {quota.unit or 'calls'}"
+    return f"the service allows {left} more for the next {time_text(quota.resets_in)}"
+
+
+def holders_text(row: KeyStatus) -> str | None:
+    """Who has held a lock for longest."""
+    if not row.running:
+        return None
+    first, others = row.running[0], (row.holders or 1) - 1
+    who = f"message {first.id} of {first.actor}" if first.id else "a message"
+    return f"held by {who} for {time_text(first.held_for)} so far" + (f", and by {others:,} more" if others else "")
+
+
+def drain_text(row: KeyStatus) -> str:
+    return f"≥ {time_text(row.drains_not_before)}" if row.drains_not_before else time_text(row.time_to_drain)
+
+
 def hold_text(message: MessageStatus) -> str:
-    """One sentence for what holds a message."""
-    row = message.held_by
+    """What holds a message, or else the one that it is behind."""
     if message.state == "running":
         return "It has left the line, and a worker is running it."
-    if message.reason or not row:
-        return message.reason or "It waits for a free worker thread."
-    if message.state == "released":
-        return f"{row.guard} {kind_for(row.guard).asleep_text}, on {row.key}."
+    behind = f"It is behind message {message.behind} at the lock {message.behind_at}. " if message.behind else ""
+    if message.state == "released" and (row := message.held_by) and not message.reason:
+        released = f"{row.guard} {kind_for(row.guard).asleep_text}, on {row.key}, for another "
+        stops = filter(None, map(_stop_text, message.needs))
+        return " ".join([f"{released}{time_text(message.wakes_in)}.", *stops])
+    return behind + (message.reason or _cause_text(message, "That one" if behind else "It"))
+
+
+def _stop_text(row: KeyStatus) -> str | None:
     if row.paused:
         return f"{row.key} is {pause_text(row)}."
-    if row.circuit in ("open", "probing"):
-        return f"The circuit {row.key} has been {circuit_text(row)}."
-    if message.starts_in == 0 and not row.circuit:
-        return f"{row.key} has room for it, so it waits for a free worker thread."
-    if row.holders is not None:
-        return f"It waits for the lock {row.key}, which has {counted(row.holders, 'holder')}."
-    if row.quotas and not row.circuit:
-        return f"It waits for the quota {row.key}, which has used {', '.join(map(quota_text, row.quotas))}."
-    return f"It waits for its turn on {row.key}."
+    return f"The circuit {row.key} has been {circuit_text(row)}." if row.circuit in ("open", "probing") else None
+
+
+def _cause_text(message: MessageStatus, who: str) -> str:
+    row = message.held_by
+    if not row or row.guard == THREADS.guard:
+        return f"{who} waits for its turn at a free worker thread."
+    if stop := _stop_text(row):
+        return stop
+    if row.guard == SLEEP.guard or (message.behind and row.note):
+        return f"{who} waits for a fixed time, on {row.key}."
+    if row.holders and row.holders >= (row.holder_limit or 0):
+        return f"{who} waits for the lock {row.key}, which is {holders_text(row) or 'held'}."
+    if (message.starts_in == 0 or message.not_before == 0 or row.holders == 0) and not (row.circuit or row.reason):
+        return f"{row.key} has room, so {who.lower()} waits for a free worker thread."
+    if (row.quotas or row.observed) and not row.circuit:
+        used = [f"which has used {', '.join(map(quota_text, row.quotas))}"] if row.quotas else []
+        return f"{who} waits for the quota {row.key}, {'; '.join([*used, *map(observed_text, row.observed)])}."
+    return f"{who} waits for its turn on {row.key}." + (f" {row.reason}" if row.reason else "")
 
 
 def start_text(message: MessageStatus) -> str:
-    if message.starts_in is None:
-        return "-" if message.state == "running" else "not known"
-    return f"in about {time_text(message.starts_in)}" if message.starts_in else "with the next free thread"
+    if message.state == "running":
+        return "-"
+    if message.starts_in is not None:
+        return f"in about {time_text(message.starts_in)}" if message.starts_in else "with the next free thread"
+    when = f"not before {time_text(message.not_before)} from now" if message.not_before else "not known"
+    return f"{when}: {message.doubt}" if message.doubt else when

@@ -72,6 +72,7 @@ class Job:
         if self.taken:
             self.token, self.ticket, self._origin = self.taken.token, self.taken.waiter.ticket, self.taken.waiter.origin
             self.attempts.sync(self.taken.waiter.grant.now)
+            note["first_waited"] = self.taken.waiter.first_waited
         else:
             self.token = runtime.store.runner.new_token()
 
@@ -121,6 +122,7 @@ class Job:
     def arrival(self, *, costs_attempt: bool) -> Arrival:
         """With ``costs_attempt``, whoever takes the waiter counts one."""
         arrival = Arrival(self.id, self.origin, self.needs.name, self.ticket, deadline=self.attempts.deadline)
+        arrival.first_waited = self.note.get("first_waited")
         arrival.copied = self.taken.waiter.copied if self.taken else self.runtime.waits_in_broker
         arrival.free = not (costs_attempt and self.plan.options["count_releases"])
         return arrival

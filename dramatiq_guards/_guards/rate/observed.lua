@@ -129,6 +129,7 @@ function observed.of(key)
     local left = math.max(0, record.ceiling - total_of(state, record.rule))
     rows[#rows + 1] = {
       name = record.name, unit = record.unit, limit = record.limit, left = left, resets_in = record.ends - now,
+      rule = record.rule,
     }
   end
   table.sort(rows, function(first, second) return first.name < second.name end)

@@ -73,6 +73,8 @@ def _state(row: KeyStatus) -> Text:
     notes = (
         (wording.failure_text(row), "red"),
         (row.override and wording.override_text(row.override, row.key), "cyan"),
+        *((wording.observed_text(each), "yellow") for each in row.observed),
+        (row.note, ""),
         (row.reason, "bold red"),
     )
     return Text("\n").join([*parts, *(Text(text, style) for text, style in notes if text)] or [Text("-")])
@@ -92,7 +94,7 @@ def status_table(rows: Sequence[KeyStatus], ending: Ending, *, more: bool = Fals
     for row in rows:
         waiting = Text(f"{row.waiting:,}", "bold" if row.waiting else "dim")
         key = wording.key_text(row.key) + (f"\nends in …{end}" if (end := ending(row)) else "")
-        times = map(wording.time_text, (row.oldest_wait, row.time_to_drain))
+        times = wording.time_text(row.oldest_wait), wording.drain_text(row)
         table.add_row(row.guard, Text(key), _state(row), waiting, *times)
     return Group(table, Text("There are more keys: use --blocked, --key, --limit or --json.", "dim")) if more else table
 

@@ -3,6 +3,7 @@
 import json
 from contextlib import suppress
 from functools import partial
+from operator import methodcaller
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 from urllib.parse import urlsplit
@@ -69,7 +70,8 @@ _TEMPLATES.globals |= {
 }
 _TEMPLATES.filters["key"] = wording.key_text
 _TEMPLATES.filters["number"] = "{:,}".format
-_TEMPLATES.filters["time"] = lambda milliseconds: wording.time_text(milliseconds).replace(" ", "\N{NO-BREAK SPACE}")
+_TEMPLATES.filters["unbroken"] = _unbroken = methodcaller("replace", " ", "\N{NO-BREAK SPACE}")
+_TEMPLATES.filters["time"] = lambda milliseconds: _unbroken(wording.time_text(milliseconds))
 
 
 class Visitor(NamedTuple):
