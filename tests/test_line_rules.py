@@ -1,10 +1,14 @@
 """Short histories in which features meet. support/rules.py judges each, beside what the test asserts."""
 
 import random
+import shutil
+import subprocess
+from pathlib import Path
 
 import pytest
 from support.clocks import SteppedRedis
 from support.rules import BEAT, BUSY_AFTER, GONE_AFTER, LEASE
+from support.servers import RedisServer
 from support.world import Pool, World, lock, rate
 
 pytestmark = pytest.mark.newest_only
@@ -209,3 +213,17 @@ def test_an_operators_pause_holds_a_message_whose_quota_drops(world_of):
     assert world.waiting == sent
     world.wait(5)
     assert [each.ends for each in sent] == [["ran"], ["ran"], ["refused"]]
+
+
+def test_waiters_of_one_age_all_start_on_a_server_whose_locale_sorts_names_otherwise(tmp_path, monkeypatch, cleanup):
+    if not (shutil.which("localedef") and Path("/usr/share/i18n/locales/en_US").exists()):
+        pytest.skip("the sources of locales are not installed")
+    subprocess.run(["localedef", "-i", "en_US", "-f", "ISO-8859-1", tmp_path / "en_US"], check=True)
+    monkeypatch.setenv("LOCPATH", str(tmp_path))
+    monkeypatch.setenv("LC_ALL", "en_US")
+    server = cleanup.enter_context(RedisServer())
+    assert server.client.eval("return 'a' < 'B'", 0)
+    cleanup.callback((world := World(SteppedRedis(server, monkeypatch), [20])).close)
+    for number in range(20):
+        world.send([rate("shared", 20, 1000)], actor=f"job {number}", lasts=1, failures=1, sleep=None)
+    world.drain()

@@ -75,7 +75,7 @@ def random_history(chance):
             "patience": chance.choice([None] * 6 + [300, 2500]),
             "lasts": chance.choice([1, 50, 900, inf]),
             "failures": chance.choice([0, 0, 0, 0, 1, 2]),
-            "sleep": chance.choice([100, 1200]),
+            "sleep": chance.choice([100, 1200, None]),
         }
         if actor == "other":
             options["fixed"] = ()

@@ -174,6 +174,15 @@ def test_a_tenant_owes_nothing_for_messages_that_never_started(lines, shared):
     assert_shares(tenants(lines.run(15)), a=5, b=5, purged=5)
 
 
+def test_turns_go_on_when_they_have_expired_in_a_long_stop(lines):
+    for tenant in "abc":
+        lines.send(30, [lock("shared", 2)], tenant)
+    lines.run(45)
+    client = lines.clock.client
+    assert client.delete(*(key for key in client.keys("*:turns:*") if client.pttl(key) > 0))
+    assert_shares(tenants(lines.run(15)), a=5, b=5, c=5)
+
+
 def test_with_no_fair_key_a_lock_keeps_its_order_whatever_the_tenants(lines):
     for tenant in "aaaabbbbcccc":
         lines.send(1, [lock("shared"), rate(f"own:{tenant}", 99, 100)], tenant, fair=False, weight=ord(tenant))
@@ -248,8 +257,11 @@ def test_a_tenant_that_uses_one_actor_gets_as_much_as_one_that_floods_both(lines
 
 def test_a_tenant_is_not_hidden_behind_another_that_has_a_backlog_with_other_limits_too(lines):
     claims = [rate("shared", 2, 100)]
+    lines.pause("rate:shared")
+    lines.send(1, claims, "modest")
     for tenant, others in (("flood", [rate("roomy", 99, 100)]), ("flood", []), ("modest", [])):
         lines.send(60, claims + others, tenant)
+    lines.resume()
     assert_shares(tenants(lines.run(40)), flood=20, modest=20)
 
 

@@ -107,8 +107,9 @@ function rankings.front(ranking, open)
     else
       local occupant, waiter = open(occupant_name)
       local true_ticket = ranks.ticket(waiter)
+      -- Lua compares by the server's locale, which may sort two names otherwise than Redis does. Digits are safe.
       local is_first = row_of(ranking, band_and_tenant(ranking, waiter)) == row
-        and not (next_seat and next_seat < row .. true_ticket .. occupant_name)
+        and not (next_seat and string.sub(next_seat, #row + 1, #row + TICKET) < true_ticket)
         and not (rival and rival < entry_of(ranking, band, turn .. true_ticket, tenant))
       if is_first then return waiter end
       rankings.seat(ranking, occupant, occupant_name, waiter)

@@ -167,7 +167,7 @@ class Rules:
         if one.needs.priority != other.needs.priority:
             return one.needs.priority < other.needs.priority or other.has_failed
         are_alike = (one.needs.tenant, one.needs.fair) == (other.needs.tenant, other.needs.fair)
-        return not are_alike or one.age < other.age or other.has_failed
+        return not are_alike or one.age <= other.age or other.has_failed
 
     def _leads_at_quota(self, one, other, key):
         """Of a message that waits for nothing else, and that the same thread could have run."""
@@ -229,7 +229,9 @@ class Rules:
         in_hand = [run for pool in self._pools for run in pool.runs] + self.orphans
         ordered = [each for each in self.asleep + [run.message for run in in_hand] if each.needs.ordered]
         return [
-            each for each in self._in_store() + ordered if each.orders & message.orders and each.rank < message.rank
+            each
+            for each in self._in_store() + ordered
+            if each is not message and each.orders & message.orders and each.rank <= message.rank
         ]
 
     def _is_behind(self, message):
@@ -248,7 +250,9 @@ class Rules:
         claim = message.claims[key]
         if claim.kind == "circuit":
             return not self._is_free(claim)
-        bookers = [each for each in rivals if each.rank < message.rank and self._may_book(each)]
+        bookers = [
+            each for each in rivals if each is not message and each.rank <= message.rank and self._may_book(each)
+        ]
         if claim.kind == "rate":
             return not self._is_free(claim, max((each.claims[key].rules[0].cost for each in bookers), default=0))
         busy = {each.address for each in rivals if not self._has_thread(each) and self._may_lead(each, message)}

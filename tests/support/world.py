@@ -40,6 +40,7 @@ class Message:
     def __init__(self, number, needs, deadline, lasts, failures, sleep):
         self.number, self.id, self.wanted, self.deadline = number, f"m{number}", needs, deadline
         #: How long a run takes, unless the test ends it; how many runs fail; and how long it sleeps after each.
+        #: With no sleep it goes back to its place, which for one that never waited is its start.
         self.lasts, self.failures, self.sleep = lasts, failures, sleep
         self.ticket, self.wakes_at, self.is_newcomer, self.is_reviewed, self.ends = None, None, True, False, []
         #: How often a thread has taken it from the store, and how often there was a reason to.
@@ -267,7 +268,7 @@ class World:
         while True:
             self._hear_news()
             if pool := next((each for each in self.pools if each.next_ask <= self.clock.now), None):
-                self.step(pool)
+                self._step(pool)
             elif not (self._take_in() or self._consume()):
                 return
 
@@ -287,8 +288,10 @@ class World:
                 self.step(pool, own)
 
     def step(self, pool, ended=()):
-        # News is dated by when it is heard.
         self._hear_news()
+        self._step(pool, ended)
+
+    def _step(self, pool, ended=()):
         pool.runs = [run for run in pool.runs if run not in ended]
         step = Step(endings=list(map(self._ending, ended)), done=[])
         for run in ended:
@@ -319,6 +322,8 @@ class World:
         message = run.message
         message.failures, message.reasons = message.failures - 1, message.reasons + 1
         self.change([message], lambda old: [replace(c, failed=True) if c.kind == "circuit" else c for c in old])
+        if not message.sleep:
+            return self._join([message], started=run.grant.now)
         # It asks like a newcomer when it wakes, and may then have to wait.
         message.reasons += not message.needs.ordered
         message.is_newcomer = not message.needs.ordered
@@ -371,8 +376,8 @@ class World:
         name, ticket = stored(message.needs).name, None if message.is_newcomer else message.ticket
         return Arrival(message.id, message.id, name, ticket, deadline=message.deadline, **more)
 
-    def _join(self, messages, sleep=None, if_blocked=False):
-        arrivals = [self._arrival(each, sleep=sleep, if_blocked=if_blocked) for each in messages]
+    def _join(self, messages, sleep=None, **more):
+        arrivals = [self._arrival(each, sleep=sleep, **more) for each in messages]
         needs, bodies = [stored(each.needs) for each in messages], [b"%d" % each.number for each in messages]
         for message, joined in zip(messages, self.store.join(arrivals, needs, bodies), strict=True):
             message.ticket = joined.ticket
