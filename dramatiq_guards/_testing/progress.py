@@ -34,7 +34,7 @@ class Progress:
         self._broker, self._threads = worker.broker, worker.worker_threads
         self._runtime, self._work_queue = runtime, runtime.work_queues[worker]
         self._control, self._enqueued, self._callers = control, enqueued, callers
-        self._reviewed_at = 0.0
+        self._reviewed_at, self._reviewed_activity = 0.0, 0
 
     def is_quiet(self, *, counting_waiters: bool) -> bool:
         """Whether nothing can run now. With ``counting_waiters``, nothing may be left for later either."""
@@ -61,7 +61,11 @@ class Progress:
     def next_stop(self, travelled: float) -> float:
         """The milliseconds until something may happen, on a journey that has gone on for ``travelled``."""
         # The test may have changed what a callable allows, which the next review finds.
-        review = REVIEW_AGE - travelled if travelled < REVIEW_AGE and self._control.count() else math.inf
+        review = REVIEW_AGE - travelled if travelled < REVIEW_AGE else math.inf
+        # A start brings another waiter to the front, whose calendar may be out of date.
+        if self._work_queue.activity != self._reviewed_activity:
+            review = min(review, REVIEW_AGE)
+        review = review if review < math.inf and self._control.count() else math.inf
         return min(review, self._next_due() or math.inf)
 
     def _activity(self) -> tuple[int, int, int]:
@@ -95,7 +99,7 @@ class Progress:
         """Do at once what a worker does every few seconds."""
         if 0 <= time.time() - self._reviewed_at < REVIEW_AGE / 1000:
             return
-        runtime, self._reviewed_at = self._runtime, time.time()
+        runtime, self._reviewed_at, self._reviewed_activity = self._runtime, time.time(), self._work_queue.activity
         with runtime.review.stepping:
             for address in runtime.served_addresses():
                 while any(runtime.review.review(address, REVIEW_AGE)):
