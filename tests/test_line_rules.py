@@ -227,3 +227,14 @@ def test_waiters_of_one_age_all_start_on_a_server_whose_locale_sorts_names_other
     for number in range(20):
         world.send([rate("shared", 20, 1000)], actor=f"job {number}", lasts=1, failures=1, sleep=None)
     world.drain()
+
+
+def test_messages_that_a_pause_held_on_two_queues_are_not_dropped_while_their_quota_has_room(world_of):
+    world, quota = world_of(2, 2), rate("drops", 9, 1000, waits=False)
+    world.pause(quota.key)
+    for queue in (1, 0, 1, 0):
+        world.send([quota], queue=queue)
+        world.work()
+    world.resume()
+    world.work()
+    assert len(world.started) == 4

@@ -14,6 +14,12 @@ local now, NEVER = request.now, request.NEVER
 -- One move is ordinary: from a tenant's limit to a shared one.
 local obstacles = {MOVES_WHEN_PASSED_OVER = 2}
 
+-- A waiter is not held for a quota whose policy is not to wait, unless an operator has paused it. The worker that
+-- takes it applies that policy.
+local function waits_for(claim)
+  return claim.waits or claim.kind == 'lock'
+end
+
 -- A waiter that has had its turn gives way only to a better priority.
 local function goes_first(other, waiter, key, has_had_turn)
   local its_needs, needs = records.needs_of(other), records.needs_of(waiter)
@@ -32,7 +38,9 @@ local function gives_way_until(claim, waiter, needs, has_had_turn, is_front)
   for address in pairs(lines.addresses(claim.key)) do
     local is_own = address == needs.address
     local other = not (is_own and is_front) and groups.front(claim.key, address)
-    if other and other ~= waiter and goes_first(other, waiter, claim.key, has_had_turn) then
+    -- Those that only a pause has held at a quota must not get each other turned away while it has room.
+    local is_rival = other and other ~= waiter and (waits_for(claim) or other.state ~= 'alone')
+    if is_rival and goes_first(other, waiter, claim.key, has_had_turn) then
       if is_own then return NEVER end
       local kept_until = pools.kept_until(claim, address, timers.LINE .. claim.key)
       if kept_until > now then latest, places_kept = math.max(latest, kept_until), places_kept + 1 end
@@ -41,12 +49,6 @@ local function gives_way_until(claim, waiter, needs, has_had_turn, is_front)
   -- A lock for several keeps one place for each of those pools, and the rest can be used.
   if claim.kind == 'lock' and places_kept > 0 then return math.min(latest, claims.room_at(claim, places_kept)) end
   return latest
-end
-
--- A waiter is not held for a quota whose policy is not to wait, unless an operator has paused it. The worker that
--- takes it applies that policy.
-local function waits_for(claim)
-  return claim.waits or claim.kind == 'lock'
 end
 
 -- For a waiter that is first in its orders: the claim that holds it back longest, and until when.
