@@ -22,12 +22,12 @@ from support.service import ServiceQuota
 
 from dramatiq_guards import Control, Limit, Limiter, LimitExceeded, RetryAfter, install, observe, settle
 
-PERIOD, PERIODS, CALLS_A_PERIOD, IN_FLIGHT, LATENCY = 4, 4, 100, 16, 0.2
+PERIOD, PERIODS, CALLS_A_PERIOD, IN_FLIGHT, LATENCY = 6, 4, 100, 16, 0.3
 #: A call takes 40 to 100 tokens.
 USUAL_TOKENS, ESTIMATE = 70, 100
 REQUEST = b"GET / HTTP/1.0\r\n\r\n"
 #: The cases mostly sleep, so several run at once.
-AT_ONCE = 3
+AT_ONCE = 4
 
 
 @contextmanager

@@ -10,7 +10,7 @@ class ServiceQuota:
     def __init__(self, limit, period, unit, *, is_steady, others=0.0, cost=1, seed=0):
         """The other client asks for the share ``others`` of it, at random times, ``cost`` at a time.
 
-        It makes a refused call again as soon as there is room, so it gets its whole share.
+        It makes a refused call again as soon as there is room, so what it misses in one window it takes from the next.
         """
         self.limit, self.period, self.unit, self.is_steady = limit, period, unit, is_steady
         self.left, self.time = limit, 0
