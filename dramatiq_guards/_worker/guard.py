@@ -16,7 +16,7 @@ from .._dramatiq.expiring_records import lengthen_default_lives
 from .._guards.circuit.demand import CircuitDemand
 from .._guards.demand import Demand
 from .._guards.lock.demand import LockDemand
-from .._guards.rate.demand import KIND, RateClaims, RateDemand
+from .._guards.rate.demand import RateClaims, RateDemand
 from .._guards.unique.demand import UniqueDemand
 from .._store.clients import check_client, check_url
 from .gate import Gate, find_gate
@@ -95,7 +95,7 @@ class RateLimited(Guard):
 
     def own_key_patterns(self, settings: Settings) -> set[tuple[str, KeyPattern]]:
         limiters = (RateClaims.for_callers(name, settings) for name in {*settings.limiters, *settings.limit_variables})
-        return {(KIND.name, pattern) for limiter in limiters for pattern in limiter.key_patterns}
+        return {(RateDemand.kind.name, pattern) for limiter in limiters for pattern in limiter.key_patterns}
 
 
 class WithoutOverlapping(Guard):

@@ -22,8 +22,6 @@ from ..demand import Demand
 from ..kinds import RATE
 from .claim import RateClaim, Rule
 
-KIND = RATE
-
 Claims = Reader[list[Claim]]
 
 
@@ -39,8 +37,8 @@ class _Quota(NamedTuple):
         """That of a limit whose ``by`` gave this value."""
         if value is None:
             # Messages with no key share a quota, apart from any limit that has no `by`.
-            return cls(KIND.key(f"{scope}~none"), "")
-        return cls(KIND.key(scoped_key(scope, f"{label}={value}" if label else value)), printable(value))
+            return cls(RATE.key(f"{scope}~none"), "")
+        return cls(RATE.key(scoped_key(scope, f"{label}={value}" if label else value)), printable(value))
 
 
 class RateClaims:
@@ -136,7 +134,7 @@ class RateClaims:
     def _fixed_group(self, group: list[Limit], scope: str) -> Claims:
         """The limits that share a ``by`` are one claim, with one line and a counter each."""
         by, waits, (rules, readers) = group[0].by, self._waits, self._rules(group)
-        whole_scope = _Quota(KIND.key(scope))
+        whole_scope = _Quota(RATE.key(scope))
         constant: list[Claim] = [RateClaim(whole_scope.key, waits, rules)]
         if not self._is_past_start_up:
             self.key_patterns.add(pattern := KeyPattern(scope) if by is None else KeyPattern.of(by, scope))
@@ -176,7 +174,7 @@ class RateClaims:
         """
         by = limit.by
         if by is None:
-            return _Quota(KIND.key(scope))
+            return _Quota(RATE.key(scope))
         # `Limit(by=customer)` passes an argument, whose braces are not a template's.
         if isinstance(by, str) and by in (*message.args, *message.kwargs.values()):
             by = literal(by)
@@ -249,7 +247,7 @@ def _together(parts: list[Claims]) -> Claims:
 
 
 class RateDemand(Demand):
-    kind = KIND
+    kind = RATE
 
     def __init__(self, options: Options) -> None:
         super().__init__(options, "rate_limit_release")
