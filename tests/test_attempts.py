@@ -9,7 +9,7 @@ from dramatiq.rate_limits.backends import StubBackend
 from dramatiq.results import ResultFailure, ResultMissing
 from support import wait_until
 
-from dramatiq_guards import Backoff, MaxAttemptsExceeded
+from dramatiq_guards import Backoff, Limiter, MaxAttemptsExceeded
 
 
 def attempt():
@@ -166,10 +166,10 @@ def test_each_backoff_grows_with_the_releases_of_its_own_kind(start):
     @dramatiq.actor(rate_limit="api", rate_limit_release=Backoff("1s"), exception_threshold=5)
     def job():
         if errors:
-            guards.control.pause("api", "5500ms" if len(errors) == 2 else "1ms")
+            Limiter("api").pause("5500ms" if len(errors) == 2 else "1ms")
             raise errors.pop()
 
-    guards.control.pause("api", "3s")
+    Limiter("api").pause("3s")
     job.send()
     guards.travel("1min")
     releases = [(event.guard[0], event.delay // 1000) for event in guards.events if event.kind == "released"]

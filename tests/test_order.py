@@ -145,7 +145,7 @@ def test_a_bad_option_is_refused_at_start_up(start, options, words):
 def test_other_mistakes_name_their_fix(start):
     start()
     with pytest.raises(ConfigurationError, match="no guard to wait for"):
-        actor([], "unguarded", fair_key="{tenant}")
+        actor([], "unguarded", fair_weight=2)
     with pytest.raises(ConfigurationError, match="from 1 to"):
         Overlap("all", limit=0)
     with pytest.raises(ConfigurationError, match="put them in a list"):

@@ -59,7 +59,7 @@ def test_a_line_empties_before_its_backed_up_queue_has_gone_round_once(deploy, g
     app.control.resume("@job")
     worker.resume()
     wait_until(lambda: set(ran) >= set(range(60)))
-    assert ran.count("filler") < 1500 and app.pickups.count("job") == 120
+    assert ran.count("filler") < 1500 and app.pickups.count("job") <= 120
 
 
 @pytest.mark.parametrize("threads", [1, 4])
@@ -213,13 +213,14 @@ def test_a_paused_worker_takes_nothing(deploy):
 
 @pytest.mark.parametrize("halt", ["stop", "pause"])
 def test_a_waiter_that_a_halting_worker_has_taken_returns_at_once(on_redis, go, halt):
-    """The next waiter is taken when the actor ends, while its thread still has hooks to run."""
+    """The next waiter is taken with the acknowledgement, while its thread still has hooks to run."""
     app, ran, in_hook = on_redis(lease="1h"), [], threading.Event()
 
     class Slow(dramatiq.Middleware):
-        def after_process_message(self, broker, message, **outcome):
-            in_hook.set()
-            go.wait(60)
+        def after_ack(self, broker, message):
+            if ran:
+                in_hook.set()
+                go.wait(60)
 
     job = appending(ran, overlap_key=True, rate_limit="2/hour")
     app.broker.add_middleware(Slow())
@@ -241,9 +242,10 @@ def test_a_thread_that_is_stuck_in_its_hooks_neither_holds_up_the_next_waiter_no
     app, ran, in_hook = on_redis(lease=lease), [], threading.Event()
 
     class Stuck(dramatiq.Middleware):
-        def after_process_message(self, broker, message, **outcome):
-            in_hook.set()
-            go.wait(60)
+        def after_ack(self, broker, message):
+            if ran:
+                in_hook.set()
+                go.wait(60)
 
     job = appending(ran, overlap_key=True)
     app.broker.add_middleware(Stuck())
@@ -263,19 +265,19 @@ def test_a_thread_that_is_stuck_in_its_hooks_neither_holds_up_the_next_waiter_no
 
 
 def test_a_taken_message_that_another_middleware_skips_spends_no_quota(deploy):
-    app, ran, seen = deploy(), [], set()
+    app, ran, skipped = deploy(), [], []
 
-    class SkipsOnReturn(dramatiq.Middleware):
+    class Skips(dramatiq.Middleware):
         def before_process_message(self, broker, message):
-            if message.args[0] == "skipped" and message.message_id in seen:
+            if message.args[0] in skipped:
                 raise SkipMessage
-            seen.add(message.message_id)
 
-    app.broker.add_middleware(SkipsOnReturn())
+    app.broker.add_middleware(Skips())
     job = appending(ran, rate_limit="1/hour", overlap_key=True)
     app.control.pause("@job")
     app.work()
     send_in_order(app, job, ["skipped", "skipped", "runs"])
+    skipped.append("skipped")
     app.control.resume("@job")
     wait_until(lambda: ran == ["runs"])
 

@@ -209,23 +209,23 @@ def test_messages_that_wait_stay_in_their_senders_trace(fleet, redis_server, wai
                 pass
 
         sentry_sdk.init("http://key@127.0.0.1:1/1", transport=Nowhere, integrations=[DramatiqIntegration()])
-        broker = make_broker()
+        broker = make_broker(limiters={"api": "20/200ms"})
 
         def trace():
             return sentry_sdk.get_traceparent().split("-")[0]
 
-        @dramatiq.actor(max_retries=None, rate_limit="20/200ms",
+        @dramatiq.actor(max_retries=None, rate_limit="api",
                         rate_limit_release=lambda number: WAIT if number % 2 else "200ms")
         def job(number, sent_in):
             record("run", same=trace() == sent_in)
     """
     workers = fleet(source, DRAMATIQ_GUARDS_WAITING=waiting)
     workers.start(1)
-    workers.run("Control(broker).pause('@job')\nfor number in range(60): job.send(number, trace())")
+    workers.run("Limiter('api').pause('1h')\nfor number in range(60): job.send(number, trace())")
     wait_until(lambda: len({each["message_id"] for each in workers.records("released")}) == 60, 60)
     if waiting == "broker":
         # They then come back from their safety copies.
         redis_server.client.eval("redis.call('DEL', unpack(redis.call('KEYS', '{dramatiq-guards}*')))", 0)
     else:
-        workers.run("Control(broker).resume('@job')")
+        workers.run("Control(broker).resume('api')")
     assert {run["same"] for run in workers.wait_for("run", 60)} == {True}

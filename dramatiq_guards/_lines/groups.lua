@@ -11,6 +11,7 @@
 -- A waiter that waits for a key that is not among its lane's stands alone in that key's line.
 local lines = require('lines')
 local rankings = require('rankings')
+local ranks = require('ranks')
 local records = require('records')
 local request = require('request')
 local timers = require('timers')
@@ -98,7 +99,7 @@ function groups.enter_lane(waiter, needs)
   local lane, group = groups.lane_for(needs)
   if not lane then
     lane = records.lanes.add({name = needs.lane, size = 0})
-    redis.call('ZADD', prefix .. 'reviews:' .. needs.address, now, groups.LANE .. lane.name)
+    redis.call('ZADD', prefix .. 'reviews:' .. needs.address, ranks.time_of(waiter.ticket), groups.LANE .. lane.name)
   end
   if lane.size == 0 or waiter.ticket <= groups.first_in(lane).ticket then first_waiters[lane] = nil end
   redis.call('ZADD', prefix .. 'lane:' .. lane.name, waiter.ticket, waiter.name)

@@ -43,6 +43,7 @@ local function gives_way_until(claim, waiter, needs, has_had_turn, is_front)
     if is_rival and goes_first(other, waiter, claim.key, has_had_turn) then
       if is_own then return NEVER end
       local kept_until = pools.kept_until(claim, address, timers.LINE .. claim.key)
+      if pools.is_own(address) then return kept_until end
       if kept_until > now then latest, places_kept = math.max(latest, kept_until), places_kept + 1 end
     end
   end

@@ -4,6 +4,7 @@ local claims = require('claims')
 local groups = require('groups')
 local obstacles = require('obstacles')
 local pools = require('pools')
+local ranks = require('ranks')
 local records = require('records')
 local request = require('request')
 local timers = require('timers')
@@ -40,7 +41,8 @@ function placing.move(waiter, needs, state, key)
   waiter.state, waiter.at = state, key
   records.count(records.BY_KEY, key, 1)
   if IS_REVIEWED[state] then
-    redis.call('ZADD', request.line_prefix .. 'reviews:' .. needs.address, now, timers.WAITER .. waiter.name)
+    local reviews = request.line_prefix .. 'reviews:' .. needs.address
+    redis.call('ZADD', reviews, ranks.time_of(waiter.ticket), timers.WAITER .. waiter.name)
   end
 end
 

@@ -16,6 +16,10 @@ pools.BUSY_AFTER = 50
 local own, gone_at = {}, {}
 for _, address in ipairs(request.input.addresses or {}) do own[address] = true end
 
+function pools.is_own(address)
+  return own[address]
+end
+
 function pools.gone_at(address)
   if not gone_at[address] then
     local served = own[address] and now or tonumber(redis.call('HGET', pools.SERVED, address) or 0)

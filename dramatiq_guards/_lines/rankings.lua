@@ -93,7 +93,8 @@ function rankings.front(ranking, open)
   while true do
     local entry, rival = unpack(starting_with(ranking, ranking.address .. '\t', '2'))
     if not entry then return nil end
-    local band, turn, tenant = parse_entry(ranking, entry)
+    local band, stored_turn, tenant = parse_entry(ranking, entry)
+    local turn = stored_turn
     if rival then
       if parse_entry(ranking, rival) == band then turns.begin(ranking.key, band) end
       turn = turns.of(ranking.key, band, tenant, turn)
@@ -101,7 +102,7 @@ function rankings.front(ranking, open)
     local row = row_of(ranking, band, tenant)
     local pointer, seat, next_seat = unpack(starting_with(ranking, row, '3'))
     local ticket, occupant_name = string.sub(seat, #row + 1, #row + TICKET), string.sub(seat, #row + TICKET + 1)
-    if rival and rival < entry_of(ranking, band, turn .. ticket, tenant) then
+    if turn ~= stored_turn or (rival and rival < entry_of(ranking, band, turn .. ticket, tenant)) then
       remove_entry(ranking, band, tenant, pointer)
       write_entry(ranking, band, tenant, turn .. ticket)
     else

@@ -42,8 +42,12 @@ function ranks.ticket_at(time)
   return ticket
 end
 
+function ranks.time_of(ticket)
+  return math.min(request.now, TICKET_EPOCH + math.floor(ticket / 100))
+end
+
 function ranks.waited_since(ticket)
-  return math.max(0, request.now - TICKET_EPOCH - math.floor(ticket / 100))
+  return request.now - ranks.time_of(ticket)
 end
 
 function ranks.new_ticket()

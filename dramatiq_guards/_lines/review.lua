@@ -76,7 +76,8 @@ end
 revise_all()
 local subjects = redis.call('ZRANGEBYSCORE', REVIEWS, '-inf', now - input.age, 'LIMIT', 0, input.most)
 -- A review that is dated later than now was made before the store's clock stepped back.
-if not subjects[1] then subjects = redis.call('ZRANGEBYSCORE', REVIEWS, now + 1000, '+inf', 'LIMIT', 0, input.most) end
+local has_stepped_back = not subjects[1]
+if has_stepped_back then subjects = redis.call('ZRANGEBYSCORE', REVIEWS, now + 1000, '+inf', 'LIMIT', 0, input.most) end
 
 local picked, answer, bytes, looked_at = {}, {''}, 0, 0
 while subjects[looked_at + 1] and bytes < MOST_BYTES do
@@ -84,10 +85,12 @@ while subjects[looked_at + 1] and bytes < MOST_BYTES do
   local waiter = waiter_of(subjects[looked_at])
   if waiter then
     local needs = records.needs_of(waiter)
-    -- A pause wakes only the front of its own key's line.
+    -- Its timer may be too late after a step back. And a pause wakes only the front of its own key's line.
+    local must_be_placed = has_stepped_back
     for _, key in ipairs(waiter.yielded and {} or needs.yields) do
-      if claims.paused_until(key) > now then timers.advance(needs.address, timers.WAITER .. waiter.name, now) end
+      must_be_placed = must_be_placed or claims.paused_until(key) > now
     end
+    if must_be_placed then timers.advance(needs.address, timers.WAITER .. waiter.name, now) end
     picked[#picked + 1] = {id = waiter.id, origin = waiter.origin, needs = waiter.needs, lane = needs.lane}
     picked[#picked].has_deadline = waiter.deadline ~= nil
     answer[#answer + 1] = redis.call('HGET', records.BODIES, waiter.name)

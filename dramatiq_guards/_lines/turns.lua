@@ -15,8 +15,8 @@ local CLOCK, ENTRY, NEWCOMER, REGULAR = 'c', 'e', '0', '1'
 local FIRST_TAG, FIRST_TURN = 1, '001.0000000000000'
 -- The least part of a tag that shows in a turn.
 local SMALLEST_STEP = 2e-12
--- How long tags outlast the last start. Losing them costs at most one round of fairness (see `turns.of`).
-local KEPT = '86400000'
+-- How long tags outlast the last start. A ranking has each tenant's turn too, so they can go on from there.
+local KEPT = 5 * request.lease
 local rounds = {}
 
 -- With the exponent first, tags of any size sort as text.

@@ -30,7 +30,7 @@ from .attempts import Attempts
 from .line import Finish, TakenMessage
 from .plan import Plan, tenant_of
 from .runtime import Runtime
-from .work_queue import finish_now
+from .work_queue import send_finish
 
 #: A success clears a circuit's count. A run shorter than this trusts the count that it saw at its
 #: start, and saves the round trip if that was zero.
@@ -221,10 +221,11 @@ class Job:
         if self.grant is None:
             # An admission whose answer was never read went on another connection, and may reach the store second.
             self.runtime.heartbeat.soon(partial(self.runtime.store.step, Step([ending])))
+        finish = Finish(ending, self._hear_finished)
         if self.taken and with_ack:
-            self.taken.finish = Finish(ending, self._hear_finished)
+            self.taken.finish = partial(send_finish, finish, is_last_work=True)
         else:
-            finish_now(Finish(ending, self._hear_finished))
+            send_finish(finish, is_last_work=False)
 
     def _ending(self) -> Ending | None:
         grant, circuit, error = self.grant, self.plan.circuit, self.note.get("error", "")

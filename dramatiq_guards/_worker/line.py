@@ -45,8 +45,8 @@ class TakenMessage(LineMessage):
     has_run = False
     #: Whether it waits again, so that there is nothing to acknowledge.
     stays_in_store = False
-    #: The end of its execution, if that goes to the store with its acknowledgement.
-    finish: Finish | None = None
+    #: Sends the end of its execution, if that is to go in one step with its acknowledgement.
+    finish: Callable[[], None] | None = None
     is_acknowledged = False
     #: The server that got the first thing that it sent, if a failover could lose that.
     _sent_to: object = None
@@ -81,6 +81,12 @@ class TakenMessage(LineMessage):
             if waiter.copied:
                 self._line.spent_copies.append(waiter.origin)
             self._line.done.append(Done(self.token, waiter.id, waiter.origin, waiter.copied, not self.has_run))
+        self.send_finish()
+
+    def send_finish(self) -> None:
+        finish, self.finish = self.finish, None
+        if finish:
+            finish()
 
 
 class Line:

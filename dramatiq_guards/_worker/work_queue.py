@@ -83,8 +83,7 @@ class WorkQueue:
         self._on_task_done()
         self.activity += 1
         if thread and thread.taken:
-            if thread.taken.finish:
-                self.step(thread, thread.taken.finish)
+            thread.taken.send_finish()
             self.line.end(thread.taken)
             thread.taken = None
             self._from_line.discard(thread)
@@ -210,9 +209,10 @@ class WorkQueue:
             line.step(finish, addresses, wanted)
 
 
-def finish_now(finish: Finish) -> None:
+def send_finish(finish: Finish, *, is_last_work: bool) -> None:
     """End this thread's execution, and take the waiter that comes next in the same round trip."""
     thread = _this_thread.get()
     thread.queue.step(thread, finish)
-    # An idle thread can start on it while this one runs its message's last hooks.
-    thread.queue.pass_on_watch()
+    if not is_last_work:
+        # An idle thread can start on it while this one runs its message's last hooks.
+        thread.queue.pass_on_watch()
