@@ -7,6 +7,7 @@
 -- Reply:  looked_at, has_more, and reviews, each with id, origin and needs; and the message of each
 local claims = require('claims')
 local groups = require('groups')
+local placing = require('placing')
 local records = require('records')
 local reply = require('reply')
 local request = require('request')
@@ -90,7 +91,7 @@ while subjects[looked_at + 1] and bytes < MOST_BYTES do
     for _, key in ipairs(waiter.yielded and {} or needs.yields) do
       must_be_placed = must_be_placed or claims.paused_until(key) > now
     end
-    if must_be_placed then timers.advance(needs.address, timers.WAITER .. waiter.name, now) end
+    if must_be_placed then placing.place(waiter) end
     picked[#picked + 1] = {id = waiter.id, origin = waiter.origin, needs = waiter.needs, lane = needs.lane}
     picked[#picked].has_deadline = waiter.deadline ~= nil
     answer[#answer + 1] = redis.call('HGET', records.BODIES, waiter.name)

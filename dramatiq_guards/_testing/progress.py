@@ -44,7 +44,7 @@ class Progress:
         if self._has_work(counting_waiters):
             return False
         self._review_lines()
-        if any(due_in <= 0 for due_in in self._lines_due_in()) or (counting_waiters and self._control.count()):
+        if any(due_in <= 0 for due_in in self.lines_due_in()) or (counting_waiters and self._control.count()):
             return False
         # A message may have moved from a place that we had yet to look at to one that we had passed.
         return not self._has_work(counting_waiters) and before == self._activity()
@@ -75,14 +75,14 @@ class Progress:
         now = time.time() * 1000
         delays = [each.until * 1000 - now for each in self._callers.asleep()]
         if len(self._sleeping_messages()) < self._threads:
-            delays += [eta - now for eta in self._enqueued.etas if eta > now] + self._lines_due_in()
+            delays += [eta - now for eta in self._enqueued.etas if eta > now] + self.lines_due_in()
         return max(math.ceil(min(delays)), 1) if delays else None
 
     def _sleeping_messages(self) -> list[MessageProxy]:
         """Those whose actors wait in ``acquire``."""
         return [delivery.message for delivery in {each.delivery for each in self._callers.asleep()} if delivery]
 
-    def _lines_due_in(self) -> list[float]:
+    def lines_due_in(self) -> list[float]:
         """Also brings the worker up to date with the clock."""
         runtime = self._runtime
         with runtime.heartbeat.stepping:

@@ -140,6 +140,8 @@ class GuardTester:
                 travelled, stops = travelled + step, stops + 1
                 self.run_due()
             clock.tick(timedelta(milliseconds=max(length - travelled, 0)))
+            # Without a heartbeat, the worker would count as gone after that jump.
+            self._progress.lines_due_in()
             self._callers.reach = max(self._callers.reach, time.time() + (margins - max(travelled - length, 0)) / 1000)
 
     def _wait(self, timeout: Duration, *, counting_waiters: bool, fail_fast: bool = False) -> None:
