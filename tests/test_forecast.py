@@ -108,7 +108,7 @@ def play(seed, app, clock, has_turns):
 @pytest.fixture
 def clock(redis_server, monkeypatch):
     clock = SteppedRedis(redis_server, monkeypatch)
-    monkeypatch.setattr("dramatiq_guards._ops.operator.Operator.now", lambda _: clock.now)
+    monkeypatch.setattr("dramatiq_guards._ops.operator.milliseconds", lambda _: clock.now)
     return clock
 
 

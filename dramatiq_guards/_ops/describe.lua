@@ -38,8 +38,8 @@ local function quota_of(key, rule, counter, with_starts)
 end
 
 local function add_quotas(row, state, with_starts)
-  local key, is_overridden = row.key, overrides.on(row.key)[1]
-  row.quotas, row.code_quotas = {}, is_overridden and {}
+  local key, is_overridden = row.key, with_starts and overrides.on(row.key)[1]
+  row.quotas, row.code_quotas = {}, is_overridden and {} or nil
   for id, counter in pairs(state.counters or {}) do
     if counter.ends > now and id ~= circuit.RUNS then
       local rule = require('overridden').rule_of(key, id, counter)
@@ -100,13 +100,18 @@ local function describe(key, state, waiting)
   add_quotas(row, state, input.most_starts > 0 and (waiting > 0 or input.idle_too))
   row.fronts = waiting > 0 and input.most_lanes > 0 and fronts_of(key) or nil
   row.last_tenant, row.original_limit, row.hold_time = state.tenant, state.limit, state.hold_time
-  row.limit, row.holders = overrides.limit(key, state.limit), holders.count(state)
+  if not string.find(key, '^rate:') then
+    row.limit, row.holders = overrides.limit(key, state.limit), holders.count(state)
+  end
   for _, lease in pairs(state.holders or {}) do
     row.leases = row.leases or {}
     if require('leases').end_of(lease) > now then row.leases[#row.leases + 1] = lease end
   end
   local imposed, paused_until = overrides.on(key), claims.paused_until(key)
-  row.overrides = imposed[1] and {imposed[1], imposed[2]}
+  local first = imposed[1]
+  -- Only a forecast needs all of them.
+  row.overrides = first and input.most_starts > 0 and {first, imposed[2]}
+    or first and {{key = first.key, value = first.value, original = first.original, ends = first.ends}}
   if paused_until > now then
     row.paused_until, row.paused_by = paused_until, paused_until == imposed.paused and overrides.scope_of(key) or key
   end

@@ -26,6 +26,8 @@ from .room import Room
 _MOST_WAITERS, _MOST_LOOKS = 1000, 40_000
 #: How many lanes or waiters of a long line are read. The rest are taken to be like those.
 _SAMPLE = 50
+#: So much is read only for a question about no more keys than these.
+_FEW_KEYS = 10
 #: As in pools.lua.
 _GONE_AFTER, _BUSY_AFTER = 3000, 50
 #: As in obstacles.lua.
@@ -313,10 +315,12 @@ class Forecast:
 
     def __init__(self, operator: Operator, keys: Iterable[str]) -> None:
         self._operator, self._keys, lines = operator, keys, operator.lines
-        size, served, addresses = operator.read(
-            [("HLEN", lines + "waiters"), ("HGETALL", lines + "served"), ("HKEYS", lines + "addresses")]
+        self.now: int
+        self.now, size, served, addresses = operator.read_with_time(
+            ("HLEN", lines + "waiters"), ("HGETALL", lines + "served"), ("HKEYS", lines + "addresses")
         )
-        self.is_whole, self.now, self._served = size <= _MOST_WAITERS, operator.now(), dict(pairs(served))
+        self.is_whole, self._served = size <= _MOST_WAITERS, dict(pairs(served))
+        self._known: dict[str, KeyState] = {}
         self._addresses = [address.decode() for address in addresses]
         firsts = operator.read([("ZRANGE", f"{lines}due:{each}", 0, 0, "WITHSCORES") for each in self._addresses])
         self._due = {each: at for each, first in zip(self._addresses, firsts, strict=True) for _, at in pairs(first)}
@@ -351,11 +355,15 @@ class Forecast:
 
     @cached_property
     def states(self) -> dict[str, KeyState]:
-        return self._describe({key for waiter in self._rivals for key in waiter.keys})
+        return self.describe([key for waiter in self._rivals for key in waiter.keys], idle_too=True)
 
-    def _describe(self, keys: set[str]) -> dict[str, KeyState]:
-        states = self._operator.describe(keys, idle_too=True, most_starts=most_starts(len(keys)))
-        return {state.key: state for state in states}
+    def describe(self, keys: Sequence[str], *, idle_too: bool) -> dict[str, KeyState]:
+        """The more keys there are, the less of each is read."""
+        new = list(dict.fromkeys(key for key in keys if key not in self._known))
+        lanes, starts = _SAMPLE if len(new) <= _FEW_KEYS else 10, max(30, 3000 // (len(new) or 1))
+        states = self._operator.describe(new, idle_too=idle_too, most_lanes=lanes, most_starts=starts)
+        self._known |= {state.key: state for state in states}
+        return {key: self._known[key] for key in keys if key in self._known}
 
     @cached_property
     def wakes_at(self) -> dict[str, float]:
@@ -412,7 +420,7 @@ class Forecast:
         rivals = self.by_key.get(waiter.at or "", ())
         return outlook._replace(ahead=sum(order.get(each.name, NEVER) < order[waiter.name] for each in rivals))
 
-    def of_line(self, state: KeyState, fronts: list[Waiter], *, looks_further: bool) -> Outlook | None:
+    def of_line(self, state: KeyState, fronts: list[Waiter]) -> Outlook | None:
         """For the last that the key holds. ``fronts`` are those of its state."""
         if held := [waiter for waiter in self.by_key.get(state.key, ()) if waiter.at == state.key]:
             outlooks = list(filter(None, map(self._played, held)))
@@ -423,7 +431,9 @@ class Forecast:
             return None
         place, is_plain = state.waiting, all(_needs_only(state.key, each) for each in fronts)
         if any(rule.weighted for rule in claim.rules):
-            claim, place, is_plain = (self._typical(claim), place, is_plain) if looks_further else (claim, 1, False)
+            claim, place, is_plain = (
+                (self._typical(claim), place, is_plain) if len(self._known) <= _FEW_KEYS else (claim, 1, False)
+            )
         return self._bounded(fronts[0], [(state, claim, place)], self.now, is_plain)
 
     def _bounded(self, waiter: Waiter, places: list[tuple[KeyState, Claim, int]], at: float, is_plain: bool) -> Outlook:
@@ -448,7 +458,7 @@ class Forecast:
         return replace(claim, rules=[replace(rule, cost=fmean(costs(rule.id) or [rule.cost])) for rule in claim.rules])
 
     def _sampled(self, waiter: Waiter) -> Outlook:
-        states, key = self._describe(set(waiter.keys)), waiter.at or ""
+        states, key = self.describe(waiter.keys, idle_too=True), waiter.at or ""
         if waiter.state == "asleep":
             places = [
                 (states[each.key], each, states[each.key].waiting * each.waits or 1) for each in waiter.needs.claims
@@ -474,9 +484,9 @@ class Forecast:
     def _ahead_in_line(self, waiter: Waiter, own: int) -> tuple[int, list[Waiter]]:
         """``own`` are ahead of it in its lane. Also returns the first waiters of the other lanes that were read."""
         operator, key = self._operator, waiter.at or ""
-        lanes = {name: lane for state in operator.describe([key], most_lanes=_SAMPLE) for name, *lane in state.fronts}
-        rivals = [each for each in operator.waiters(list(lanes)) if each.name != waiter.name]
-        rivals = [each for each in rivals if each.state or each.lane != waiter.lane]
+        lanes = {name: lane for name, *lane in (self._known[key].fronts if key else ())}
+        fronts = operator.waiters([name for name, (size, _) in lanes.items() if size and name != waiter.name])
+        rivals = [each for each in fronts if each.state or each.lane != waiter.lane]
         older = operator.read(
             [("ZCOUNT", f"{operator.lines}lane:{each.lane}", "-inf", waiter.ticket) for each in rivals]
         )
@@ -502,11 +512,6 @@ class Forecast:
         firsts = operator.read([("ZRANGEBYLEX", *span, "LIMIT", 0, 1) for span in spans])
         found = operator.place(operator.waiters([name_in_order(member) for first in firsts for member in first]))
         return sum(counts), min(found, key=_rank_in_order, default=None)
-
-
-def most_starts(keys: int) -> int:
-    """How many of each window's starts to read, for so many keys."""
-    return max(30, 3000 // max(keys, 1))
 
 
 def _claim_on(key: str, waiter: Waiter) -> Claim | None:

@@ -6,6 +6,9 @@ The files in _lines/ describe the records. Reads are plain commands, so a waiter
 import hashlib
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from functools import partial
 from itertools import chain, islice
 from typing import Any, Literal, TypeVar
 
@@ -21,7 +24,7 @@ from .._worker.gate import Gate
 
 T = TypeVar("T")
 #: Lua writes an empty list as an object.
-Items = list[T] | dict[Any, Any]
+Items = Sequence[T] | dict[Any, Any]
 Condition = Literal["open", "paused", "overridden"]
 
 #: Later than any time, as in request.lua.
@@ -47,7 +50,7 @@ class Claim(Struct, gc=False):
     kind: str
     key: str
     waits: bool
-    rules: Items[Rule] = []
+    rules: Items[Rule] = ()
     limit: int = 0
     failed: bool = False
 
@@ -131,7 +134,7 @@ class QuotaState(Struct, gc=False):
     #: When it was last charged. For a rolling window, also by how much, and the times and amounts of its oldest starts.
     time: float
     latest: float
-    starts: Items[tuple[float, float]] = []
+    starts: Items[tuple[float, float]] = ()
     burst: int | None = None
     resets_in: int | None = None
     #: The count and the period that an override has replaced.
@@ -148,14 +151,14 @@ class ObservedState(Struct):
     limit: float | None = None
 
 
-class OverrideState(Struct):
+class OverrideState(Struct, gc=False):
     #: The key or scope that it was set on.
     key: str
     value: str
     original: str | None = None
     ends: float = NEVER
     limit: int | None = None
-    changes: Items[RuleChange] = []
+    changes: Items[RuleChange] = ()
 
 
 class OpeningState(Struct):
@@ -170,21 +173,21 @@ class KeyState(Struct, gc=False):
     waiting: int
     quotas: Items[QuotaState]
     #: Under an override: as they will count when that has ended.
-    code_quotas: Items[QuotaState] = []
-    observed: Items[ObservedState] = []
+    code_quotas: Items[QuotaState] = ()
+    observed: Items[ObservedState] = ()
     #: Some waiters that are first in their lanes: each one's name, its lane's size or 0 for the whole line, and how
     #: many lanes it stands for.
-    fronts: Items[tuple[str, int, float]] = []
+    fronts: Items[tuple[str, int, float]] = ()
     last_tenant: str | None = None
     holders: int = 0
     #: Those of the first ten holders.
-    leases: Items[Lease] = []
+    leases: Items[Lease] = ()
     hold_time: int | None = None
     limit: int | None = None
     #: A lock's limit with no override.
     original_limit: int | None = None
     #: The key's own comes before its scope's.
-    overrides: list[OverrideState] = []
+    overrides: Sequence[OverrideState] = ()
     paused_until: float = 0
     #: The key itself, or its scope.
     paused_by: str | None = None
@@ -236,15 +239,20 @@ class Operator:
     def totals(self) -> Totals:
         return read_totals(self._runner)
 
-    def now(self) -> int:
-        return milliseconds(self.read([("TIME",)])[0])
+    def read_with_time(self, *commands: Sequence[object]) -> list[Any]:
+        """The store's time, and then the replies."""
+        time, *replies = self.read([("TIME",), *commands])
+        return [milliseconds(time), *replies]
 
     def describe(
         self, keys: Iterable[str], *, idle_too: bool = False, most_lanes: int = 0, most_starts: int = 0
     ) -> Iterator[KeyState]:
         request = {"idle_too": idle_too, "most_lanes": most_lanes, "most_starts": most_starts}
-        for batch in batches(keys, _KEYS_AT_ONCE):
-            yield from self._runner.run("describe", {"keys": batch, **request}, _STATES)
+        requests = [{"keys": batch, **request} for batch in batches(keys, _KEYS_AT_ONCE)]
+        run = partial(self._runner.run, "describe", kind=_STATES)
+        # Of a long list, the store works on one part while the caller works on the last.
+        with ThreadPoolExecutor(2) if len(requests) > 10 else nullcontext() as threads:
+            yield from chain.from_iterable((threads.map if threads else map)(run, requests))
 
     def _scan(self, *command: str, pattern: str) -> Iterator[Any]:
         cursor = None
@@ -280,7 +288,7 @@ class Operator:
 
     def list_unusual_keys(self, condition: Condition, start: str = "", part: str | None = None) -> Iterator[str]:
         """The keys and scopes that have an open circuit, a pause or an override."""
-        now = self.now()
+        (now,) = self.read_with_time()
         return (key for key, ends in self._entries("ZSCAN", _INDEXES[condition], start, part) if ends > now)
 
     def count_unusual_keys(self, condition: Condition, now: int, most: int) -> tuple[int, list[str]]:
@@ -340,17 +348,16 @@ class Operator:
 
     def oldest_first(self, actor: str) -> Iterator[list[str]]:
         """Pages of the names of an actor's waiters. ``actor`` is as ``names_in("actors")`` has it."""
-        ticket, seen, size = -NEVER, set[str](), 50
+        name, start, size = f"{self.lines}ages:{actor}", "-inf", 50
         while True:
-            # Tickets are nearly always different, but a page may end between two that are the same.
-            command = ("ZRANGEBYSCORE", f"{self.lines}ages:{actor}", ticket, "+inf", "WITHSCORES")
-            page = pairs(self.read([(*command, "LIMIT", 0, size + len(seen))])[0])
-            if names := [name for name, _ in page if name not in seen]:
-                yield names
-            if len(names) < size:
+            # A page ends at a ticket, so that nobody is missed when others leave meanwhile.
+            last = pairs(self.read([("ZRANGEBYSCORE", name, start, "+inf", "WITHSCORES", "LIMIT", size - 1, 1)])[0])
+            end = f"{last[0][1]:.0f}" if last else "+inf"
+            if names := self.read([("ZRANGEBYSCORE", name, start, end)])[0]:
+                yield list(map(bytes.decode, names))
+            if not last:
                 return
-            ticket, size = page[-1][1], min(size * 4, _PAGE)
-            seen = {name for name, its_ticket in page if its_ticket == ticket}
+            start, size = f"({end}", min(size * 4, _PAGE)
 
     def oldest_of_each_actor(self) -> list[str]:
         firsts = self.read([("ZRANGE", f"{self.lines}ages:{actor}", 0, 0) for actor in self.names_in("actors")])

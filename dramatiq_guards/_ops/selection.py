@@ -109,11 +109,13 @@ class Selection:
         if self._arguments:
             read = zip(waiters, read_messages(operator, waiters), strict=True)
             waiters = [waiter for waiter, message in read if message and self._arguments.passes(message)]
+        if not waiters:
+            return iter(())
         operator.place(waiters)
         if self._held_by_kinds:
             waiters = [each for each in waiters if each.at and kind_of(each.at).name in self._held_by_kinds]
         messages = read_messages(operator, waiters) if self._with_messages else repeat(None)
-        return map(Match, waiters, messages, repeat(operator.now() if waiters else 0))
+        return map(Match, waiters, messages, repeat(operator.read_with_time()[0]))
 
     def _passes(self, waiter: Waiter) -> bool:
         """Whether it is of the broker and the actor, and needs the key. That is the same for many waiters."""

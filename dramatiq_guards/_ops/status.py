@@ -2,20 +2,24 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from operator import attrgetter
 from typing import Literal
 
 from .._config.rates import Rate
 from .._config.values import duration_text
 from .._guards.circuit.demand import CircuitClaim
 from .._lines.totals import time_of_ticket
-from .forecast import Forecast, Outlook, most_starts
+from .forecast import Forecast, Outlook
 from .keys import kind_of, name_of, scope_of
-from .operator import NEVER, KeyState, Operator, Waiter, batches
+from .operator import NEVER, KeyState, Operator, Waiter
 
-#: How many lanes of each line are read. With no more keys than the second, the costs of more waiters are too.
-_MOST_LANES, _FEW_KEYS = 10, 10
+#: How many keys of one answer have their lines read, for their times and reasons.
+_MOST_FORETOLD = 1000
+
+_period, _since = attrgetter("period"), attrgetter("since")
 
 CircuitState = Literal["closed", "open", "probing"]
 
@@ -124,20 +128,22 @@ class KeyStatus:
 def describe(
     operator: Operator, keys: Sequence[str], *, idle_too: bool = False, forecast: Forecast | None = None
 ) -> list[KeyStatus]:
-    return list(_describe(operator, keys, idle_too, forecast or Forecast(operator, keys))) if keys else []
-
-
-def _describe(operator: Operator, keys: Sequence[str], idle_too: bool, forecast: Forecast) -> Iterator[KeyStatus]:
-    states = operator.describe(keys, idle_too=idle_too, most_lanes=_MOST_LANES, most_starts=most_starts(len(keys)))
-    # Only a few lanes of a line are read, so the oldest waiter of all could be missed.
-    oldest = [] if forecast.is_whole else operator.place(operator.waiters(operator.oldest_of_each_actor()))
-    for batch in batches(states, 500):
-        found = {each.name: each for each in operator.waiters([name for state in batch for name, *_ in state.fronts])}
-        for state in batch:
-            fronts = [found[name] for name, *_ in state.fronts if name in found]
-            held = fronts + [each for each in forecast.by_key.get(state.key, oldest) if each.at == state.key]
-            outlook = forecast.of_line(state, fronts, looks_further=len(keys) <= _FEW_KEYS) if held else None
-            yield _status(state, held, outlook, forecast)
+    if not keys:
+        return []
+    first, rest, rows = keys[:_MOST_FORETOLD], keys[_MOST_FORETOLD:], []
+    forecast = forecast or Forecast(operator, first)
+    states = forecast.describe(first, idle_too=idle_too).values()
+    found = {each.name: each for each in operator.waiters([name for state in states for name, *_ in state.fronts])}
+    # If only some lanes of a line were read, the oldest waiter of all could be missed.
+    is_sample = not forecast.is_whole and any(stands_for > 1 for state in states for *_, stands_for in state.fronts)
+    oldest = operator.place(operator.waiters(operator.oldest_of_each_actor())) if is_sample else []
+    for state in states:
+        fronts = [found[name] for name, *_ in state.fronts if name in found]
+        held = fronts + [each for each in forecast.by_key.get(state.key, oldest) if each.at == state.key]
+        ticket = min([each.ticket for each in held], default=None)
+        outlook = forecast.of_line(state, fronts) if held else None
+        rows.append(_status(state, ticket, outlook, _reason(state, held, forecast), _note(state, forecast)))
+    return rows + [_status(state) for state in operator.describe(rest, idle_too=idle_too)]
 
 
 def times_until(outlook: Outlook | None, now: int) -> tuple[int | None, int | None]:
@@ -148,16 +154,21 @@ def times_until(outlook: Outlook | None, now: int) -> tuple[int | None, int | No
     return (None, time) if outlook.doubt else (time, None)
 
 
-def _status(state: KeyState, held: list[Waiter], outlook: Outlook | None, forecast: Forecast) -> KeyStatus:
+def _status(
+    state: KeyState,
+    oldest: int | None = None,
+    outlook: Outlook | None = None,
+    reason: str | None = None,
+    note: str | None = None,
+) -> KeyStatus:
     kind, scope, opening, now = kind_of(state.key), scope_of(state.key), state.opening, state.now
-    quotas = sorted(state.quotas, key=lambda quota: quota.period)
-    leases = sorted(state.leases, key=lambda lease: lease.since)
+    quotas, leases = sorted(state.quotas, key=_period), sorted(state.leases, key=_since)
     time_to_drain, drains_not_before = times_until(outlook, now)
     return KeyStatus(
         guard=kind.guard,
         key=name_of(state.key),
         waiting=state.waiting,
-        oldest_wait=max(0, now - time_of_ticket(min([each.ticket for each in held]))) if held else None,
+        oldest_wait=None if oldest is None else max(0, now - time_of_ticket(oldest)),
         time_to_drain=time_to_drain,
         quotas=tuple([Quota(each.used, each.count, each.period, each.burst, each.resets_in) for each in quotas]),
         holders=state.holders if kind.has_holders else None,
@@ -166,7 +177,7 @@ def _status(state: KeyState, held: list[Waiter], outlook: Outlook | None, foreca
         open_for=None if state.open_until is None else max(0, state.open_until - now),
         paused=state.paused_until > now,
         paused_for=_time_left(state.paused_until, now),
-        reason=_reason(state, held, forecast),
+        reason=reason,
         runs=state.runs,
         restart_limit=state.restart_limit,
         scope=name_of(scope) if scope and scope != state.key else None,
@@ -175,13 +186,18 @@ def _status(state: KeyState, held: list[Waiter], outlook: Outlook | None, foreca
         opening=Opening(max(0, now - opening.since), opening.actor, opening.error or None) if opening else None,
         drains_not_before=drains_not_before,
         running=tuple([Holder(each.message, each.actor, max(0, now - each.since)) for each in leases]),
-        note=_note(state, forecast),
+        note=note,
         observed=tuple([Observed(o.name, o.unit, o.left, o.limit, o.resets_in) for o in state.observed]),
     )
 
 
 def _time_left(ends: float, now: int) -> int | None:
     return int(ends - now) if now < ends < NEVER else None
+
+
+@lru_cache
+def _rate_text(count: int, period: int) -> str:
+    return str(Rate(count, period))
 
 
 def _circuit(state: KeyState) -> CircuitState:
@@ -195,7 +211,7 @@ def _override(state: KeyState) -> Override | None:
         return None
     override = state.overrides[0]
     # A deploy may have changed the code since the override began, so the key's last start knows best.
-    replaced = "; ".join(str(Rate(*quota.original)) for quota in state.quotas if quota.original)
+    replaced = "; ".join(_rate_text(*quota.original) for quota in state.quotas if quota.original)
     original = replaced or (str(state.original_limit) if state.original_limit else override.original)
     return Override(name_of(override.key), override.value, original, _time_left(override.ends, state.now))
 

@@ -52,7 +52,7 @@ class Search:
         kind, _, name = key.partition(":")
         if kind not in self._kinds or (self._scope and not is_below(key, self._scope)):
             return False
-        return any(map(folded(name).__contains__, self._spellings))
+        return "" in self._spellings or any(map(folded(name).__contains__, self._spellings))
 
 
 def summarize(operator: Operator, most: int) -> Summary:

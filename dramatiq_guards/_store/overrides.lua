@@ -16,7 +16,7 @@ local overrides = {
   PAUSED_SCOPES = prefix .. 'paused_scopes',
 }
 local NOTHING = {}
-local has_any, by_key = nil, {}
+local has_any, by_key, records, pauses = nil, {}, {}, {}
 
 -- An actor's name has a backslash before each colon or tilde of its own.
 function overrides.scope_of(key)
@@ -29,12 +29,21 @@ local function lasts_beyond(record, at)
   return (record.ends or request.NEVER) > (at or now)
 end
 
+-- A script may meet many keys of one scope.
+local function record_of(name)
+  if records[name] == nil then
+    local stored = redis.call('HGET', overrides.RECORDS, name)
+    records[name] = stored and cjson.decode(stored)
+  end
+  return records[name]
+end
+
 local function read(key)
   local scope, found = overrides.scope_of(key), {}
-  found.paused = tonumber(redis.call('ZSCORE', overrides.PAUSED_SCOPES, scope))
+  if pauses[scope] == nil then pauses[scope] = redis.call('ZSCORE', overrides.PAUSED_SCOPES, scope) end
+  found.paused = tonumber(pauses[scope])
   for _, name in ipairs({key, scope ~= key and scope or nil}) do
-    local stored = redis.call('HGET', overrides.RECORDS, name)
-    local record = stored and cjson.decode(stored)
+    local record = record_of(name)
     if record and lasts_beyond(record) then
       found[#found + 1], record.key = record, name
       found.ends = math.min(found.ends or request.NEVER, record.ends or request.NEVER)
