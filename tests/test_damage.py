@@ -74,7 +74,7 @@ def test_a_lost_log_errs_to_the_safe_side(start):
 def test_a_scripts_error_names_its_file_and_line_and_is_no_outage(redis_server):
     store, problems = Store(redis_server.client, prefix="test", lease=1000), []
     store.runner.connections.on_problem = problems.append
-    with pytest.raises(StoreError, match=r"_ops/pause\.lua:(\d+)") as error:
+    with pytest.raises(StoreError, match=r"_lines/pause\.lua:(\d+)") as error:
         store.pause(None, None)
     place = error.value.args[0].split(":")
     line = scripts.lua_files()["pause"].read_text().splitlines()[int(place[1]) - 1]

@@ -117,14 +117,14 @@ def is_true(told, start):
     return told.not_before <= start + slack if told.starts_in is None else abs(told.starts_in - start) <= slack
 
 
-@pytest.mark.parametrize(("has_turns", "share_right"), [(False, 1), (True, 0.97)])
+@pytest.mark.parametrize("has_turns", [False, True])
 @pytest.mark.newest_only
-def test_the_forecast_is_what_then_happens(on_redis, clock, has_turns, share_right):
-    """Between groups of lanes the store gives tenants their turns only roughly, so a few there change places."""
-    rows = [row for seed in range(20) for row in play(seed, on_redis(limiters=LIMITERS), clock, has_turns)]
+def test_the_forecast_is_what_then_happens(on_redis, clock, has_turns):
+    """About one in a hundred changes places with another: at a tie, or where groups take turns only roughly."""
+    rows = [row for seed in range(30) for row in play(seed, on_redis(limiters=LIMITERS), clock, has_turns)]
     foretold = [(told.ahead, ahead) for told, _, ahead in rows if told.starts_in is not None]
-    assert sum(is_true(told, start) for told, start, _ in rows) >= share_right * len(rows)
-    assert sum(told == ahead for told, ahead in foretold) >= share_right * len(foretold)
+    assert sum(is_true(told, start) for told, start, _ in rows) >= 0.98 * len(rows)
+    assert sum(told == ahead for told, ahead in foretold) >= 0.98 * len(foretold)
     assert len(foretold) > len(rows) / 2 > 100
     assert all(told.doubt for told, _, _ in rows if told.starts_in is None)
 
@@ -285,6 +285,13 @@ def test_what_a_service_says_is_left_shows_and_counts(start):
     assert (why(guards, third).starts_in, round(why(guards, third).not_before / MINUTE)) == (None, 5)
     assert "the service allows 1 of 60" in in_words(guards, third)
     assert guards.control.status()[0].observed[0].left == 1
+
+
+def test_in_a_large_backlog_a_tenant_points_to_its_limiters_total(start, monkeypatch):
+    monkeypatch.setattr("dramatiq_guards._ops.forecast._MOST_WAITERS", 1)
+    guards = start(limiters={"crm": [Limit("1/hour"), Limit("99/hour", by="{tenant}")]})
+    send(guards, recording(rate_limit="crm")[0], *"aaab")
+    assert guards.control.describe("crm:a")[0].note == "Its messages may be among the 3 that wait for crm."
 
 
 def test_a_key_says_what_holds_messages_that_are_not_in_its_line(start):

@@ -1,14 +1,14 @@
 """When waiters will start, and in what order, if no more arrive.
 
 A small backlog is read whole and played forward by the rules of the line. Of a large one, only the front of a line is
-read. Either way it is worked out twice: once as if all that is unknown turns out well, and once as if none of it does.
-Where the two differ, the first is only a time before which the waiter will not start.
+read. Some things cannot be known, such as how long a run will take. So it is worked out for several such lengths, from
+none to for ever. Where the answers differ, the earliest is only a time before which the waiter will not start.
 """
 
 import hashlib
 from bisect import insort
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from heapq import heappop, heappush
 from operator import attrgetter
@@ -35,7 +35,7 @@ _MOVES_WHEN_PASSED_OVER = 2
 #: How long the unknown lasts in the further playings. A wait for one key lets others pass at the next.
 _UNKNOWNS = 1, 4000, NEVER
 _THREADS = "it depends on when worker threads come free"
-_OTHERS = "other guards may hold it, or those ahead of it"
+_OTHERS = "it depends on how others fare at their other keys"
 _LINE = NEVER, 0
 _ticket = attrgetter("ticket")
 
@@ -49,8 +49,8 @@ class Outlook(NamedTuple):
     ahead: int | None = None
 
 
-def _agree(hopeful: float, gloomy: float, now: int) -> bool:
-    return gloomy - hopeful <= max(1000, (hopeful - now) / 10) or hopeful >= NEVER
+def _agree(earliest: float, latest: float, now: int) -> bool:
+    return latest - earliest <= max(1000, (earliest - now) / 10) or earliest >= NEVER
 
 
 def _tenant_at(key: str, waiter: Waiter) -> str:
@@ -127,6 +127,10 @@ class _Play:
         self._looks = 0
         for waiter in self._waiters.values():
             self._add(waiter)
+        # Nobody looks at a quota's line before its timer, even if its first waiter is held elsewhere by now.
+        self._timers = sorted(
+            (max(at, forecast.line_times.get(name, 0)), rank, name) for at, rank, name in self._timers
+        )
         while self._timers and self._looks < _MOST_LOOKS and (not unknown or self._now < NEVER):
             self._serve(*heappop(self._timers))
 
@@ -369,6 +373,13 @@ class Forecast:
     def wakes_at(self) -> dict[str, float]:
         return self.wake_times([waiter for waiter in self._rivals if waiter.state == "asleep"])
 
+    @cached_property
+    def line_times(self) -> dict[str, float]:
+        parts = list({(each.at, each.address) for each in self._rivals if each.at and each.at.startswith("rate:")})
+        times = self._operator.read([("ZSCORE", f"{self._operator.lines}due:{at}", f"k{key}") for key, at in parts])
+        found = sorted((float(time or 0), key) for time, (key, _) in zip(times, parts, strict=True))
+        return {key: time for time, key in reversed(found) if time < NEVER}
+
     def wake_times(self, waiters: Sequence[Waiter]) -> dict[str, float]:
         lines = self._operator.lines
         times = self._operator.read([("ZSCORE", f"{lines}due:{each.address}", "!" + each.name) for each in waiters])
@@ -454,17 +465,15 @@ class Forecast:
         """With the mean costs of the front of its key's line."""
         sample = self._operator.waiters(self._operator.list_line(claim.key, _SAMPLE))
         rules = [rule for each in filter(None, (_claim_on(claim.key, each) for each in sample)) for rule in each.rules]
-        costs: Callable[[str], list[float]] = lambda id: [each.cost for each in rules if each.id == id]  # noqa: E731
-        return replace(claim, rules=[replace(rule, cost=fmean(costs(rule.id) or [rule.cost])) for rule in claim.rules])
+        costs = {rule.id: [each.cost for each in rules if each.id == rule.id] or [rule.cost] for rule in claim.rules}
+        return replace(claim, rules=[replace(rule, cost=fmean(costs[rule.id])) for rule in claim.rules])
 
     def _sampled(self, waiter: Waiter) -> Outlook:
         states, key = self.describe(waiter.keys, idle_too=True), waiter.at or ""
         if waiter.state == "asleep":
-            places = [
-                (states[each.key], each, states[each.key].waiting * each.waits or 1) for each in waiter.needs.claims
-            ]
-            at = max(self.now, self.wake_times([waiter])[waiter.name])
-            return self._bounded(waiter, [(*each[:2], 1) for each in places], at, all(each[2] == 1 for each in places))
+            at, claims = max(self.now, self.wake_times([waiter])[waiter.name]), waiter.needs.claims
+            is_alone = all(states[each.key].waiting <= (each.key == key) for each in claims)
+            return self._bounded(waiter, [(states[each.key], each, 1) for each in claims], at, is_alone)
         if waiter.state == "behind":
             own, (ahead, first) = 0, self.ahead_in_order(waiter)
             rivals = [first] if first else []

@@ -239,6 +239,11 @@ def _note(state: KeyState, forecast: Forecast) -> str | None:
         ((key, _),) = elsewhere.most_common(1)
         others = " and other keys" if len(elsewhere) > 1 else ""
         return f"{elsewhere.total():,} of the messages that need it wait for {name_of(key)}{others}."
+    # In a large backlog they cannot be counted, but a tenant's usually wait for its limiter's total.
+    scope = None if state.waiting or forecast.is_whole else scope_of(state.key)
+    for total in forecast.describe([scope] if scope else [], idle_too=True).values():
+        if total.waiting:
+            return f"Its messages may be among the {total.waiting:,} that wait for {name_of(total.key)}."
     return None
 
 
