@@ -7,7 +7,6 @@
 -- `group:<name>`, by the turns at the key where it formed. Its record has its `keys`, the one that it `formed_at`, its
 -- `address`, its `size` in waiters, the key that it stands `at`, and its `seat` in that line.
 --
---
 -- A waiter that waits for a key that is not among its lane's stands alone in that key's line.
 local lines = require('lines')
 local rankings = require('rankings')
