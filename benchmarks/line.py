@@ -95,11 +95,13 @@ def deployment(release, rate, *, actors=1, threshold=None, processes=2, threads=
 def long_backlog(release, count=10_000):
     with deployment(release, 1_000_000) as each:
         plain_seconds, _ = each.send_at_once(["plain"] * count)
+        # Connections and scripts take their memory with the first messages.
+        each.send_at_once(["job0"] * 200)
         memory, before = each.store.client.info("memory")["used_memory"], each.cpu()
         seconds, size = each.send_at_once(["job0"] * count)
         memory = each.store.client.info("memory")["used_memory"] - memory
         each.workers.run("Control(broker).resume('api')")
-        wait_until(lambda: len(each.starts()) == 2 * count, 300, 0.2)
+        wait_until(lambda: len(each.starts()) == 2 * count + 200, 300, 0.2)
         store, workers = ((late - early) / count * 1e6 for early, late in zip(before, each.cpu(), strict=False))
     return {
         "A message of a long backlog: Redis's CPU, µs": store,

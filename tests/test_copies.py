@@ -150,13 +150,13 @@ def test_what_an_intake_takes_is_acknowledged_and_what_was_read_ahead_goes_back(
     def intake(messages):
         taken.extend(even := [each for each in messages if each.args[0] % 2 == 0])
         resend_all(broker, [(each.copy(), 60_000) for each in even])
-        return [each for each in messages if each.args[0] % 2]
+        return even
 
     consumer = consumer_with(intake, broker, name)
     consumer.ack(wait_until(lambda: next(consumer)))
     consumer.close()
     wait_until(lambda: count() == [9 - len(taken), len(taken)])
-    again = consumer_with(lambda messages: messages, broker, name)
+    again = consumer_with(lambda messages: [], broker, name)
     left = [wait_until(lambda: next(again)).args[0] for _ in range(9 - len(taken))]
     again.close()
     assert sorted([1, *left, *(each.args[0] for each in taken)]) == list(range(10))

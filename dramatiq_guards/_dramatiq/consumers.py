@@ -39,10 +39,10 @@ class Keeper(Protocol):
 class Hooks(NamedTuple):
     on_consuming: Callable[[], None]
     #: Asked before each batch. While it says no, nothing is read ahead.
-    wants_intake: Callable[[], bool] = lambda: False
-    #: Given what a plain queue's consumer has prefetched, on its thread. It returns those that are left for the
-    #: worker's threads, and the others are acknowledged. So it sends their safety copies first, with ``resend_all``.
-    intake: Callable[[list[MessageProxy]], list[MessageProxy]] = lambda messages: messages
+    wants_intake: Callable[[], bool]
+    #: Given what a plain queue's consumer has prefetched, on its thread. It returns the messages of that queue that
+    #: it has put in line, which are then acknowledged. So it sends their safety copies first, with ``resend_all``.
+    intake: Callable[[list[MessageProxy]], list[MessageProxy]]
 
 
 class GuardedConsumer(Consumer):
@@ -79,13 +79,13 @@ class GuardedConsumer(Consumer):
         return message
 
     def _offer_to_intake(self) -> None:
-        batch = list(self._read_ahead)
         try:
-            self._read_ahead = deque(self._hooks.intake(batch.copy()))
+            taken = self._hooks.intake(list(self._read_ahead))
         except Exception:
             logger.exception("The guards could not put messages in line, so the worker's threads get them.")
-        left = set(map(id, self._read_ahead))
-        taken = [message for message in batch if id(message) not in left]
+            return
+        taken_ids = set(map(id, taken))
+        self._read_ahead = deque(message for message in self._read_ahead if id(message) not in taken_ids)
         while taken:
             try:
                 return ack_all(self._broker, self._consumer, taken)

@@ -25,26 +25,30 @@ from .runtime import Runtime
 PlanFor = Callable[[Actor[..., Any]], Plan]
 
 
-def take_in(runtime: Runtime, plan_for: PlanFor, messages: list[MessageProxy]) -> list[MessageProxy]:
-    """Returns the messages that are left for the threads. The others can be acknowledged."""
-    queues = [queue for queue in list(runtime.work_queues.values()) if queue.line.is_open]
-    if not queues:
-        return messages
-    free = sum(queue.free_threads for queue in queues)
-    # Joining ahead of a message that is on its way to a thread would upset their actor's order.
-    passed = {name for queue in queues for name in queue.delivered_actors()}
-    offered = []
-    for message in messages:
+def take_in(runtime: Runtime, plan_for: PlanFor, batch: list[MessageProxy]) -> list[MessageProxy]:
+    """Returns the messages that have joined, and can be acknowledged."""
+    queue = next((queue for queue in list(runtime.work_queues.values()) if queue.line.is_this_threads()), None)
+    if not (queue and queue.line.is_open):
+        return []
+    free, offered = queue.free_threads, []
+    for message in batch:
         actor = runtime.broker.actors.get(message.actor_name)
         plan = plan_for(actor) if actor else None
-        must_wait = message.actor_name in runtime.crowded and message.actor_name not in passed
-        if plan and (must_wait or (plan.is_fair and free <= 0)) and (job := _plain_job(runtime, plan, message)):
+        is_wanted = plan and (message.actor_name in runtime.crowded or (plan.is_fair and free <= 0))
+        if plan and is_wanted and (job := _plain_job(runtime, plan, message)):
             offered.append((message, job))
         else:
             free -= 1
-    batches = (offered[first : first + MOST_A_STEP] for first in range(0, len(offered), MOST_A_STEP))
-    joined = {id(message) for batch in batches for message in _join(runtime, batch)}
-    return [message for message in messages if id(message) not in joined]
+    if not offered:
+        return []
+    # Their actors' earlier messages that still wait for a thread go first, so that they keep their order.
+    plans = {message.actor_name: plan_for(job.plan.actor) for message, job in offered if job.claims}
+    with queue.lend(lambda each: each.actor_name in plans and each.queue_name == batch[0].queue_name) as earlier:
+        offered[:0] = [(each, job) for each in earlier if (job := _plain_job(runtime, plans[each.actor_name], each))]
+        parts = (offered[first : first + MOST_A_STEP] for first in range(0, len(offered), MOST_A_STEP))
+        joined = {id(message): message for part in parts for message in _join(runtime, part)}
+        earlier[:] = [message for message in earlier if id(message) not in joined]
+    return list(joined.values())
 
 
 def _plain_job(runtime: Runtime, plan: Plan, message: MessageProxy) -> Job | None:

@@ -116,6 +116,10 @@ class Line:
     def is_open(self) -> bool:
         return self.is_serving and not self.store.health.error
 
+    def is_this_threads(self) -> bool:
+        """Whether one of its worker's consumers is asking. A process can have several workers."""
+        return threading.current_thread() in list(self._worker.consumers.values())
+
     def learn_due(self, address: str, due_in: float) -> bool:
         """Note that an address is due within so many milliseconds. Returns whether that is news to this worker."""
         if address not in self.priorities and not self._start_serving(address):

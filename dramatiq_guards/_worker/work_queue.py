@@ -4,12 +4,14 @@ import heapq
 import itertools
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from math import inf
 from queue import Empty
 from typing import Any
+
+from dramatiq import MessageProxy
 
 from .._dramatiq.worker import WorkItem
 from .heartbeat import Heartbeat
@@ -118,8 +120,29 @@ class WorkQueue:
         """Those for which there is no work yet."""
         return self._threads - len(self._busy) - len(self._delivered) - len(self.line.offers)
 
-    def delivered_actors(self) -> list[str]:
-        return [item.message.actor_name for _, _, item in self._delivered.copy()]
+    @contextmanager
+    def lend(self, is_wanted: Callable[[MessageProxy], bool]) -> Iterator[list[MessageProxy]]:
+        """Keep some delivered messages from the threads for now. Those left in the list return to their places."""
+        entries = []
+        if any(is_wanted(item.message) for _, _, item in self._delivered.copy()):
+            with suppress(IndexError):
+                while True:
+                    entries.append(heapq.heappop(self._delivered))
+        self._put_back(entry for entry in entries if not is_wanted(entry[2].message))
+        lent = [entry for entry in entries if is_wanted(entry[2].message)]
+        messages = [item.message for _, _, item in lent]
+        try:
+            yield messages
+        finally:
+            staying = set(map(id, messages))
+            self._put_back(entry for entry in lent if id(entry[2].message) in staying)
+            with self._counting:
+                self._unfinished_deliveries -= len(lent) - len(messages)
+
+    def _put_back(self, entries: Iterable[tuple[int, int, WorkItem]]) -> None:
+        for entry in entries:
+            heapq.heappush(self._delivered, entry)
+            self.wake_a_thread()
 
     def wake_a_thread(self) -> None:
         if self._idle and self._wake_up.locked():
