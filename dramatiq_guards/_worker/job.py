@@ -223,9 +223,9 @@ class Job:
             self.runtime.heartbeat.soon(partial(self.runtime.store.step, Step([ending])))
         finish = Finish(ending, self._hear_finished)
         if self.taken and with_ack:
-            self.taken.finish = partial(send_finish, finish, is_last_work=True)
+            self.taken.finish = partial(send_finish, self.runtime.store, finish, is_last_work=True)
         else:
-            send_finish(finish, is_last_work=False)
+            send_finish(self.runtime.store, finish, is_last_work=False)
 
     def _ending(self) -> Ending | None:
         grant, circuit, error = self.grant, self.plan.circuit, self.note.get("error", "")

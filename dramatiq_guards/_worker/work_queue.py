@@ -14,6 +14,8 @@ from typing import Any
 from dramatiq import MessageProxy
 
 from .._dramatiq.worker import WorkItem
+from .._lines.requests import Step
+from .._lines.store import Store
 from .heartbeat import Heartbeat
 from .line import MOST_A_STEP, Finish, Line, TakenMessage
 
@@ -232,10 +234,13 @@ class WorkQueue:
             line.step(finish, addresses, wanted)
 
 
-def send_finish(finish: Finish, *, is_last_work: bool) -> None:
+def send_finish(store: Store, finish: Finish, *, is_last_work: bool) -> None:
     """End this thread's execution, and take the waiter that comes next in the same round trip."""
-    thread = _this_thread.get()
+    if not (thread := _this_thread.get(None)):
+        # Some code calls a broker's hooks itself, on a thread that takes no waiters.
+        return finish.on_answer(store.step(Step([finish.ending])).finished[0])
     thread.queue.step(thread, finish)
     if not is_last_work:
         # An idle thread can start on it while this one runs its message's last hooks.
         thread.queue.pass_on_watch()
+    return None
