@@ -114,3 +114,18 @@ def test_a_recovered_message_that_is_back_in_line_at_once_is_not_lost(on_redis, 
     assert app.control.release() == 1
     app.control.resume("@job")
     wait_until(lambda: ran)
+
+
+def test_a_release_of_damaged_lines_leaves_another_brokers_messages_to_it(on_redis, redis_server):
+    apps = []
+    for name in ("one", "two"):
+        apps.append(app := on_redis(broker_name=name))
+        job = dramatiq.actor(lambda: None, actor_name=name, queue_name=name, rate_limit="9/s")
+        app.control.pause(f"@{name}")
+        app.work()
+        job.send()
+        wait_until(lambda app=app, name=name: app.control.count(actor=name))
+        app.stop()
+    redis_server.client.delete("{dramatiq-guards}:v3:lanes")
+    assert [apps[0].control.release(), apps[0].control.release(), apps[1].control.release()] == [1, 0, 1]
+    assert redis_server.client.keys("*salvaged*") == []

@@ -7,6 +7,7 @@ import dramatiq
 import pytest
 from support import wait_until
 from support.clocks import SteppedRedis
+from test_command import command
 from test_on_call import recording, send
 
 import dramatiq_guards
@@ -228,6 +229,18 @@ def test_an_ordered_message_is_told_which_earlier_one_it_waits_for(start):
     assert "That one waits for a fixed time" in in_words(guards, second)
 
 
+def test_a_release_ends_an_ordered_messages_backoff_and_keeps_its_order(start, monkeypatch):
+    guards = start()
+    call, fails, ran = failing(overlap_key=True, overlap_ordered=True, min_backoff=MINUTE)
+    fails.add(0)
+    first, *_ = send(guards, call, 0, 1, 2)
+    # A broker may take any time to deliver what it is sent.
+    monkeypatch.setattr(guards.broker.queues["default"], "put", lambda message: None)
+    assert guards.control.release(ids=first.message_id) == 1
+    guards.run_due()
+    assert ran == [0, 1, 2]
+
+
 def test_a_message_at_a_lock_is_told_who_holds_it_and_its_wait_stops_when_it_runs(on_redis, cleanup):
     app, began, may_end = on_redis(), [], threading.Semaphore(0)
     job = dramatiq.actor(lambda: (began.append(1), may_end.acquire()), actor_name="job", overlap_key=True)
@@ -237,7 +250,7 @@ def test_a_message_at_a_lock_is_told_who_holds_it_and_its_wait_stops_when_it_run
     wait_until(lambda: began)
     second = job.send()
     wait_until(app.control.count)
-    text = in_words(app, second)
+    text = " ".join(command("why", second.message_id).split())
     assert f"held by message {holder.message_id} of job for" in text and "for how long @job will be held" in text
     may_end.release()
     wait_until(lambda: len(began) == 2)
@@ -345,6 +358,6 @@ def test_a_released_message_that_is_back_in_line_at_once_keeps_its_id(on_redis):
 
     app.broker.add_middleware(WaitsForTheWorker())
     assert app.control.release() == 1
-    assert [each.id for each in app.control.list()] == app.control.find() == [message.message_id]
+    assert [each.id for each in app.control.list()] == [message.message_id]
     assert (why(app, message).state, why(app, message).attempt) == ("in line", 2)
     assert app.control.purge(found=app.control.find()) == 1

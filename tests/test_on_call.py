@@ -6,12 +6,14 @@ from datetime import datetime, timedelta, timezone
 
 import dramatiq
 import pytest
+import redis
 from hypothesis import given
 from hypothesis import strategies as st
 from support import most_in_window, wait_until
 from support.clocks import takes
 from support.histories import repeatable
 from support.on_call import ODD_TENANT, SECRET, troubled_app
+from support.servers import cluster, replicated, sentinel_of
 from test_command import command
 
 from dramatiq_guards import ConfigurationError, Limit, Limiter, LimitExceeded, RetryAfter
@@ -56,6 +58,31 @@ def test_why_says_what_holds_a_message(app):
     app.end_reports()
     app.stop()
     wait_until(lambda: "No worker runs actor 'sync'" in command("why", last.id), interval=0.3)
+
+
+@pytest.mark.parametrize("kind", ["cluster", "sentinel", "decoding 2", "decoding 3", "full"])
+@pytest.mark.newest_only
+def test_operators_can_read_and_remove_on_every_kind_of_store(on_redis, cleanup, kind):
+    (store, *_) = cluster(cleanup, 2) if kind == "cluster" else replicated(cleanup, int(kind == "sentinel"))
+    if kind == "cluster":
+        client = redis.RedisCluster(host="127.0.0.1", port=store.port)
+    elif kind == "sentinel":
+        client = redis.Sentinel([("127.0.0.1", sentinel_of(cleanup, store).port)]).master_for("store")
+    else:
+        client = redis.Redis("127.0.0.1", store.port, decode_responses=True, protocol=3 if "3" in kind else 2)
+    app = on_redis(client=client, waiting="store", limiters={"crm": Limit("1/hour", by="{tenant}")})
+    sync, ran = recording(rate_limit="crm")
+    app.work(1)
+    for tenant in "éééébb":
+        sync.send(tenant)
+    wait_until(lambda: len(ran) == 2 and app.control.count() == 4)
+    if kind == "full":
+        store.client.config_set("maxmemory", 1)
+    assert [(row.key, row.waiting) for row in app.control.status()] == [("crm:é", 3), ("crm:b", 1)]
+    *_, last = app.control.list("crm:é", show_args=True)
+    assert (last.args, app.control.why(last.id).ahead, app.control.summary().waiting) == (("é",), 2, 4)
+    app.stop()
+    assert (app.control.purge("crm:b"), app.control.release(), app.control.count()) == (1, 3, 0)
 
 
 def test_why_foretells_the_order_and_the_time_among_tenants(start):

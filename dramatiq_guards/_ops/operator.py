@@ -202,7 +202,7 @@ class KeyState(Struct, gc=False):
 
 class Released(Struct):
     name: str
-    #: Nothing if the store has left the message to its safety copy.
+    #: Nothing if there is nothing to send, as when it has a safety copy.
     taken: Taken | None = None
 
 

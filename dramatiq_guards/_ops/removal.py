@@ -78,7 +78,7 @@ def release(gate: Gate, ids: Sequence[str], progress: Progress | None) -> int:
 
 
 def _release_some(gate: Gate, operator: Operator, names: list[str]) -> int:
-    answers = operator.steer("release", names, token=secrets.token_urlsafe(9))
+    answers = operator.steer("release", names, token=secrets.token_urlsafe(9), keeps_order=gate.settings["enabled"])
     released = msgspec.convert(answers, list[Released], strict=False)
     taken = {each.name: each.taken for each in released if each.taken}
     done = []

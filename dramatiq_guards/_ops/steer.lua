@@ -64,11 +64,17 @@ function actions.purge(name)
   return waiter.id
 end
 
--- Reads `token`. The operator takes the waiter as a thread would, sends it to the broker, and then acknowledges it.
--- One that has a safety copy is only forgotten, because the broker has it already.
+-- Reads `token` and `keeps_order`. The operator takes the waiter as a thread would, sends it to the broker, and then
+-- acknowledges it. One that has a safety copy is only forgotten, because the broker has it already.
 function actions.release(name)
   local waiter = waiting(name)
   if not waiter then return nil end
+  local needs = records.needs_of(waiter)
+  -- In the broker, later messages of an ordered key could pass it. So while it has workers, it is only woken.
+  if needs.ordered and input.keeps_order and require('pools').gone_at(needs.address) > request.now then
+    if waiter.state == 'asleep' then require('waiters').wake(waiter, waiter.at) end
+    return {name = name}
+  end
   if not waiter.copied then return {name = name, taken = require('grants').hand_out(waiter, input.token .. name)} end
   require('waiters').remove(waiter)
   require('copies').tell_keeper('ask', waiter.origin, waiter.keeper)
