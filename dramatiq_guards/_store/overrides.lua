@@ -63,8 +63,8 @@ end
 
 -- The rule as it is in force. Here and below, `at` asks about a later time than now.
 function overrides.rule(key, rule, at)
-  local records = overrides.on(key)
-  return records[1] and require('overridden').rule(records, key, rule, at or now) or rule
+  local in_force = overrides.on(key)
+  return in_force[1] and require('overridden').rule(in_force, key, rule, at or now) or rule
 end
 
 function overrides.limit(key, limit, at)
