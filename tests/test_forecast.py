@@ -360,4 +360,4 @@ def test_a_released_message_that_is_back_in_line_at_once_keeps_its_id(on_redis):
     assert app.control.release() == 1
     assert [each.id for each in app.control.list()] == [message.message_id]
     assert (why(app, message).state, why(app, message).attempt) == ("in line", 2)
-    assert app.control.purge(found=app.control.find()) == 1
+    assert app.control.purge(found=[message.message_id]) == 1

@@ -21,20 +21,12 @@ from .selection import Progress, Selection
 _AT_ONCE = 10
 
 
-class _Twin(str):
-    """The id of a message, for a waiter whose name does not follow from that."""
-
-    name: str
-
-
-def _found(id: str, name: str) -> str:
-    twin = _Twin(id)
-    twin.name = name
-    return twin
-
-
-def _names(ids: Sequence[str]) -> list[str]:
-    return [id.name if isinstance(id, _Twin) else name_for(id) for id in ids]
+def _names(operator: Operator, ids: list[str]) -> list[str]:
+    """One waiter for each time that an id is given. A message that was delivered twice may have two."""
+    if not operator.read([("EXISTS", operator.lines + "twins")])[0]:
+        return list(map(name_for, ids))
+    waiting = {id: [each.name for each in operator.find(id) if each.state != "taken"] for id in ids}
+    return [waiting[id].pop(0) for id in ids if waiting[id]]
 
 
 def find(gate: Gate, selection: Selection, progress: Progress | None) -> list[str]:
@@ -43,17 +35,18 @@ def find(gate: Gate, selection: Selection, progress: Progress | None) -> list[st
     gate.runtime.review.upgrade()
     operator, salvaged = operator_of(gate), _salvaged(gate)
     waiters = (match.waiter for match in selection.oldest_first(None if selection.is_everything else progress))
-    found = {each.name: each.id if each.name == name_for(each.id) else _found(each.id, each.name) for each in waiters}
+    found = {each.name: each.id for each in waiters}
     if selection.is_everything:
         lost = salvaged.names_in("bodies") + (operator.names_in("bodies") if _is_damaged(operator) else [])
-        found |= {name: _found(name, name) for name in lost if name not in found}
+        # A message whose record is lost goes by its name.
+        found |= {name: name for name in lost if name not in found}
     return list(found.values())
 
 
 def purge(gate: Gate, ids: Sequence[str], progress: Progress | None) -> int:
     operator, count, done = operator_of(gate), 0, 0
-    for batch in batches(_names(ids), _AT_ONCE):
-        purged = operator.steer("purge", batch)
+    for batch in batches(ids, _AT_ONCE):
+        purged = operator.steer("purge", _names(operator, batch))
         show_as_purged(gate.broker, purged)
         count, done = count + len(purged), done + len(batch)
         if progress:
@@ -65,8 +58,8 @@ def release(gate: Gate, ids: Sequence[str], progress: Progress | None) -> int:
     operator, count, done = operator_of(gate), 0, 0
     is_damaged = _is_damaged(operator)
     try:
-        for batch in batches([] if is_damaged else _names(ids), _AT_ONCE):
-            count, done = count + _release_some(gate, operator, batch), done + len(batch)
+        for batch in batches([] if is_damaged else ids, _AT_ONCE):
+            count, done = count + _release_some(gate, operator, _names(operator, batch)), done + len(batch)
             if progress:
                 progress(done, len(ids))
     except ScriptError:

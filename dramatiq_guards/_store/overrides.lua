@@ -16,7 +16,7 @@ local overrides = {
   PAUSED_SCOPES = prefix .. 'paused_scopes',
 }
 local NOTHING = {}
-local has_any, by_key, records, pauses = nil, {}, {}, {}
+local has_any, by_key, by_name, pauses = nil, {}, {}, {}
 
 -- An actor's name has a backslash before each colon or tilde of its own.
 function overrides.scope_of(key)
@@ -31,11 +31,11 @@ end
 
 -- A script may meet many keys of one scope.
 local function record_of(name)
-  if records[name] == nil then
+  if by_name[name] == nil then
     local stored = redis.call('HGET', overrides.RECORDS, name)
-    records[name] = stored and cjson.decode(stored)
+    by_name[name] = stored and cjson.decode(stored)
   end
-  return records[name]
+  return by_name[name]
 end
 
 local function read(key)
