@@ -53,10 +53,14 @@ def test_a_message_that_needs_three_busy_limits_runs_within_three_periods(start)
 def test_a_tenant_that_waits_for_its_own_quota_leaves_a_shared_one_to_others(start):
     guards, ran = start(limiters={"own": Limit("1/hour", by="{tenant}"), "shared": "6/day"}), []
     actors = [recorder(ran, name, rate_limit=["own", "shared"]) for name in ("one", "other")]
+    guards.control.pause("shared", "10s")
     for actor in actors * 4:
         send(guards, actor, "busy", "busy")
-    for _ in range(4):
-        guards.travel("5s")
+    # Its messages go back and forth between the two lines.
+    for key in ("own:busy", "shared"):
+        guards.travel("7s")
+        guards.control.pause(key, "10s")
+    guards.travel("1min")
     for number in range(4):
         send(guards, actors[0], "calm", f"calm {number}")
     assert ran == ["busy"] + ["calm"] * 4
@@ -126,7 +130,7 @@ def tenants_on_two_quotas(ran, size):
 
 def circuits_on_two_quotas(ran, size):
     job = recorder(ran, "job", rate_limit=["a", "b"], exception_threshold=5, exception_key=PER_MESSAGE)
-    return [(job, ())] * (60 + 4 * size)
+    return [(job, ())] * (70 + 10 * size)
 
 
 @pytest.mark.newest_only
@@ -134,7 +138,7 @@ def circuits_on_two_quotas(ran, size):
     "shape", [actors_on_a_limiter, actors_on_a_lock, tenants_on_two_quotas, circuits_on_two_quotas]
 )
 def test_a_start_costs_a_worker_about_the_same_at_any_size(redis_server, cleanup, shape):
-    costs, limiters = [], {"a": "3/50ms", "b": "4/85ms", "wide": "1000/s"}
+    costs, limiters = [], {"a": "5/100ms", "b": "7/170ms", "wide": "1000/s"}
     for size in (1, 100):
         app, ran = Counted(redis_server, cleanup, limiters=limiters), []
         sends = shape(ran, size)
