@@ -258,6 +258,8 @@ class World:
         self.clock.step(100_000_000)
         while self.store.beat([]).has_more:
             pass
+        # A circuit that one heartbeat forgets leaves the list of open ones at the next.
+        self.store.beat([])
         client = self.clock.client
         left = [key for key in client.keys("{test}*") if client.pttl(key) == -1]
         assert not left, f"idle state is left: {left}"
