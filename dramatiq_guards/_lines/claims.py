@@ -113,7 +113,10 @@ class StoredNeeds(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def stored(needs: Needs) -> StoredNeeds:
-    """The record that the store keeps once for all the waiters that have these needs."""
+    """The record that the store keeps once for all the waiters that have these needs.
+
+    Its name and its lane's may change with a release. Reviews then move the waiters that have the old ones.
+    """
     route, claims = needs.route, needs.claims
     if needs.fair or needs.ordered or not claims:
         claims += (ThreadsClaim(f"threads:{printable(route.queue)}", True),)

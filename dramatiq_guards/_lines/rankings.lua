@@ -7,8 +7,8 @@
 --   pointer  \n band tenant ! turn ticket      finds the tenant's entry
 --   seat     \n band tenant ticket occupant    one for each occupant, which has it as its field `seat`
 --
--- Turns and first waiters only ever move back. So a member may be too far forward, and `front` puts it right only if
--- that would change the answer. A line with one lane is never rewritten.
+-- Turns and first waiters only move back, unless `seat` is called. So a member may be too far forward, and `front`
+-- puts it right only if that would change the answer. A line with one lane is never rewritten.
 --
 -- A ranking has the `name` of its sorted set, its `address`, the `key` whose turns it goes by, and `band_key`.
 local ranks = require('ranks')

@@ -5,7 +5,8 @@
 --   ticket      its age
 --   first_waited  if its message has waited before, when it first did
 --   needs       the name of its needs, which all waiters that need the same share (see claims.py)
---   state       nothing while it is in its lane. Otherwise behind, alone, booked, asleep or taken
+--   state       nothing while it is in its lane. Otherwise behind, alone, booked, asleep or taken.
+--               Between two of these, within one script, it is loose
 --   at          with a state, the key that it waits for
 --   follows     while it is behind only waiters of another address, that address (see pools.lua)
 --   moves       how often it has gone from one key's line to another's

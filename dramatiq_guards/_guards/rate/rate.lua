@@ -3,6 +3,8 @@
 --   ends                          when nothing will be used any more
 --   count, period, margin, burst  the rule of the last start, so that `status` can show it
 --   resets                        the same, for a calendar quota
+-- A meter is a module that does one kind of rule's arithmetic, with `used`, `room_at` and `charge`. Its `refund` is
+-- chosen in rate.refund. A rule's `margin` lengthens its period, for the time that a request takes to arrive.
 -- The state's `tenant` is the tenant of the last start. Its `totals` are what all starts have cost, by rule, which
 -- tells how much has started since any one of them.
 local overrides = require('overrides')
