@@ -11,7 +11,7 @@ from support.clocks import SteppedRedis
 from support.proxy import Proxy
 from support.servers import RedisServer
 
-from dramatiq_guards._guards.lock.demand import LockClaim
+from dramatiq_guards._guards.lock import LockClaim
 from dramatiq_guards._lines.requests import Execution
 from dramatiq_guards._lines.store import Start, Store
 from dramatiq_guards._store.subscription import Subscription

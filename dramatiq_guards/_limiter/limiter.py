@@ -17,9 +17,9 @@ from .._config.parameters import Call
 from .._config.retry_after import delay_with_unit
 from .._config.values import Duration
 from .._guards.kinds import split_key
+from .._guards.rate import RateClaims
 from .._guards.rate.charges import Charges, Corrections
 from .._guards.rate.claim import RateClaim, Rule, keys_to_pause, rules_of, units_of
-from .._guards.rate.demand import RateClaims
 from .._lines.claims import Claim
 from .._worker.gate import Gate
 from .._worker.guard import gate_of, guards_of

@@ -11,9 +11,9 @@ from .._config.keys import KeyPattern
 from .._config.limits import LimiterName, matched_rates
 from .._config.locks import holder_count
 from .._config.rates import Rate, rates
-from .._guards.lock.demand import LockClaim
+from .._guards.lock import LockClaim
+from .._guards.rate import RateClaims
 from .._guards.rate.claim import RateClaim, Rule
-from .._guards.rate.demand import RateClaims
 from .._lines.claims import Claim
 from .._lines.requests import OverrideRecord, RuleChange
 from .._worker.gate import Gate

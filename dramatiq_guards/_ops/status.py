@@ -10,7 +10,7 @@ from typing import Literal
 
 from .._config.rates import Rate
 from .._config.values import duration_text
-from .._guards.circuit.demand import CircuitClaim
+from .._guards.circuit import CircuitClaim
 from .._lines.totals import time_of_ticket
 from .forecast import Forecast, Outlook
 from .keys import kind_of, name_of, scope_of

@@ -23,7 +23,7 @@ from .._dramatiq.actors import wait_for_cancelled_coroutine
 from .._dramatiq.note import Note, note_of, with_note
 from .._dramatiq.sending import broker_errors, resend
 from .._guards.kinds import UNIQUE
-from .._guards.unique.demand import Return
+from .._guards.unique import Return
 from . import ordered
 from .admission import admit
 from .attempts import SharedBudget, min_backoff, retries_of, would_retry

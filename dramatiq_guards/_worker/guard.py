@@ -13,11 +13,11 @@ from .._config.options import Options
 from .._config.schema import ATTEMPT_OPTIONS, ORDER_OPTIONS, GuardSettings, details_of
 from .._config.settings import LIMIT_PREFIX, VARIABLES, Environment, Settings, read_keywords
 from .._dramatiq.expiring_records import lengthen_default_lives
-from .._guards.circuit.demand import CircuitDemand
-from .._guards.demand import Demand
-from .._guards.lock.demand import LockDemand
-from .._guards.rate.demand import RateClaims, RateDemand
-from .._guards.unique.demand import UniqueDemand
+from .._guards import Demand
+from .._guards.circuit import CircuitDemand
+from .._guards.lock import LockDemand
+from .._guards.rate import RateClaims, RateDemand
+from .._guards.unique import UniqueDemand
 from .._store.clients import check_client, check_url
 from .gate import Gate, find_gate
 from .sending import prepare, wrap_enqueue

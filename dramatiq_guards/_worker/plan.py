@@ -17,10 +17,10 @@ from .._config.settings import Environment, Settings
 from .._config.values import PRIORITY_BOUND, priority, weight
 from .._dramatiq.neighbours import time_limit_of
 from .._dramatiq.note import has_run, note_of
-from .._guards.circuit.demand import CircuitDemand
-from .._guards.demand import Demand
+from .._guards import Demand
+from .._guards.circuit import CircuitDemand
 from .._guards.rate.claim import RateClaim
-from .._guards.unique.demand import UniqueDemand
+from .._guards.unique import UniqueDemand
 from .._lines.claims import Claim, Needs, Route
 
 

@@ -17,7 +17,7 @@ from .._dramatiq.consumers import LineMessage
 from .._dramatiq.note import Note, note_of
 from .._dramatiq.sending import is_resending
 from .._dramatiq.worker import is_consumer_thread
-from .._guards.unique.demand import Sending
+from .._guards.unique import Sending
 from .._store.runner import FORMAT
 from .delivery import Delivery, Phase, current
 from .gate import Gate

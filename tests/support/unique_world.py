@@ -7,8 +7,7 @@ import itertools
 from dataclasses import dataclass
 from math import inf
 
-from dramatiq_guards._guards.unique.demand import UniqueClaim
-from dramatiq_guards._guards.unique.sends import FollowSend, Numbered, NumberSend, Send, Unique
+from dramatiq_guards._guards.unique import FollowSend, Numbered, NumberSend, Send, Unique, UniqueClaim
 from dramatiq_guards._lines.claims import Needs, Route, stored
 from dramatiq_guards._lines.replies import Nothing
 from dramatiq_guards._lines.requests import Arrival, Done, Ending, Execution, Step

@@ -6,8 +6,8 @@ from math import inf
 
 from msgspec.structs import replace
 
-from dramatiq_guards._guards.circuit.demand import CircuitClaim
-from dramatiq_guards._guards.lock.demand import LockClaim
+from dramatiq_guards._guards.circuit import CircuitClaim
+from dramatiq_guards._guards.lock import LockClaim
 from dramatiq_guards._guards.rate.charges import Change, correct
 from dramatiq_guards._guards.rate.claim import RateClaim, Rule
 from dramatiq_guards._lines.claims import Needs, Route, stored

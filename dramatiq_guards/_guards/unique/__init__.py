@@ -1,0 +1,217 @@
+"""The guard for unique jobs: sends of one key collapse into one run.
+
+docs/unique.md tells how, sends.lua describes what the store keeps, and collapsing.lua decides.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import msgspec
+from dramatiq import Message, MessageProxy
+from msgspec import Struct, field
+
+from ..._config import values
+from ..._config.errors import ConfigurationError
+from ..._config.events import EventKind, logger
+from ..._config.keys import KeyPattern, actor_scope, printable, scoped_key
+from ..._config.options import Options
+from ..._config.parameters import Reader
+from ..._config.schema import NOTE
+from ..._dramatiq.neighbours import callbacks_of
+from ..._dramatiq.note import note_of
+from ..._lines.claims import Claim
+from ..._lines.replies import Nothing
+from ..._lines.requests import Request
+from ..._lines.store import Store
+from ..._store.runner import FORMAT
+from .. import Demand
+from ..kinds import UNIQUE as KIND
+from ..lock import LockClaim
+from .keys import all_arguments, unambiguous
+
+#: The default of ``debounce_max_wait``, in quiet periods.
+_QUIET_PERIODS = 10
+
+
+class Send(Struct, frozen=True, omit_defaults=True):
+    """A send's place among those of its key."""
+
+    number: int
+    #: Only the numbers of one series are sure to be in order.
+    series: int = field(name="era")
+    #: By the store's clock: when it is due if it has a delay, and otherwise when its burst began.
+    since: int
+    #: Whether its message was enqueued again, and so has the number of its first send.
+    again: bool = False
+
+
+class Numbered(Struct):
+    send: Send | None = None
+    during_run: bool = False
+
+
+class NotedSend(Struct, array_like=True, omit_defaults=True):
+    """What the store said of a send, as its message's note has it. If the store was down, there is only the key."""
+
+    key: str
+    send: Send | None = None
+    #: With ``unique_until="end"``, whether a run of its key had started and not ended.
+    during_run: bool = False
+
+    @classmethod
+    def of(cls, message: Message[object] | MessageProxy) -> "NotedSend | None":
+        written = note_of(message.options).get("send")
+        return msgspec.convert(written, cls) if written else None
+
+
+class Unique(Request):
+    """What collapsing.lua is told of a message that asks to start."""
+
+    key: str
+    send: Send | None = None
+    debounce: int | None = None
+    max_wait: int | None = None
+    #: Whether the message should have a number, but the store was down or its key has changed.
+    unnumbered: bool = False
+
+
+class NumberSend(Request):
+    key: str
+    delay: int
+    debounce: int
+    until_end: bool
+    #: The execution that sends it, if any.
+    token: str | None = None
+    #: For a message that is enqueued again.
+    first_number: int | None = None
+
+
+class FollowSend(Request):
+    """What became of a message. With neither ``back_in`` nor ``origin``, it has ended for good."""
+
+    key: str
+    id: str
+    send: Send | None = None
+    back_in: int | None = None
+    #: That of its waiter, if it is back in line.
+    origin: str | None = None
+
+
+class UniqueClaim(LockClaim, frozen=True, tag="lock"):
+    """To the store's lines, it is a lock like any other."""
+
+    kind = "unique"
+
+
+class Sending(NamedTuple):
+    """The circumstances of a new send."""
+
+    store: Store
+    delay: int
+    #: Whether the message is part of a pipeline or a group.
+    is_composed: bool
+    #: That of the execution that sends it, if any.
+    token: str | None
+    #: Whether the user's code enqueues a message that has been sent before, such as a dead letter.
+    is_again: bool
+
+
+class Return(NamedTuple):
+    """How a message will come back: after a delay, or from a line, where its waiter has this origin."""
+
+    delay: int | None = None
+    origin: str | None = None
+
+
+class UniqueDemand(Demand):
+    kind = KIND
+    spares_last_attempt = True
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self._actor, self._scope = options.actor, actor_scope(options.actor.actor_name)
+        self._until_end = options["unique_until"] == "end"
+        self._debounce: int | None = options["debounce"] or None
+        self._max_wait = _max_wait(options)
+        self._key = options.compiled("unique_key", partial(_key_reader, options))
+        key = options["unique_key"]
+        self.key_patterns = {KeyPattern(self._scope + ":", True) if key is True else KeyPattern.of(key, self._scope)}
+        if callbacks := callbacks_of(self._actor.options):
+            self.warnings.append(
+                f"Actor {self._actor.actor_name!r} has {callbacks[0]}, and a message with a callback is never "
+                "collapsed or debounced. Give the callback to just the messages that need it."
+            )
+
+    def _key_of(self, message: MessageProxy) -> str | None:
+        value = self._key(message)
+        return None if value is None else KIND.key(scoped_key(self._scope, value))
+
+    def claims(self, message: MessageProxy) -> list[Claim]:
+        key = self._key_of(message)
+        return [UniqueClaim(key, True, 1)] if key else []
+
+    def before_send(self, message: Message[Any], sending: Sending) -> None:
+        note = {name: value for name, value in note_of(message.options).items() if name != "send"}
+        if noted := self._number(message, sending):
+            note |= {"v": FORMAT, "send": msgspec.to_builtins(noted)}
+        if note:
+            message.options[NOTE] = note
+
+    def _number(self, message: Message[Any], sending: Sending) -> NotedSend | None:
+        if sending.is_composed or callbacks_of(message.options) or callbacks_of(self._actor.options):
+            return None
+        try:
+            # The key must be the one that a worker will work out, from the arguments as they arrive.
+            key = self._key_of(MessageProxy(Message.decode(message.encode())))
+        except Exception as error:
+            # The worker meets the same error, where it counts as the actor's.
+            logger.debug("Message %r has no unique key: %s", message.message_id, type(error).__name__)
+            return None
+        if key is None:
+            return None
+        request = NumberSend(key, max(sending.delay, 0), self._debounce or 0, self._until_end, sending.token)
+        if sending.is_again:
+            # A new number would make its old arguments replace those of later sends.
+            if not (first := _send_of(message, key)):
+                return None
+            request.first_number = first.number
+        reply = sending.store.health.ask_unless_down(sending.store.runner.run, "number_send", request, Numbered)
+        return NotedSend(key, reply.send, reply.during_run) if reply else NotedSend(key)
+
+    def turn_away(self, message: MessageProxy) -> tuple[str, EventKind] | None:
+        noted = NotedSend.of(message)
+        return (noted.key, "dropped") if noted and noted.during_run else None
+
+    def unique(self, message: MessageProxy, claim: Claim) -> Unique:
+        send = _send_of(message, claim.key)
+        unnumbered = send is None and "send" in note_of(message.options)
+        return Unique(claim.key, send, self._debounce, self._max_wait, unnumbered)
+
+    def after_delivery(self, message: MessageProxy, claim: Claim, back: Return | None, store: Store) -> None:
+        id, send = printable(str(message.message_id)), _send_of(message, claim.key)
+        store.runner.run("follow_send", FollowSend(claim.key, id, send, *(back or ())), Nothing)
+
+
+def _send_of(message: Message[Any] | MessageProxy, key: str) -> Send | None:
+    """A deploy may have changed the key since the send, and then its number says nothing."""
+    noted = NotedSend.of(message)
+    return noted.send if noted and noted.key == key else None
+
+
+def _key_reader(options: Options, key: Any) -> Reader[str | None]:
+    if key is True:
+        return all_arguments(options.parameters)
+    read = options.key("unique_key", key)
+    return read if callable(key) else unambiguous(key, read, options.parameters.key)
+
+
+def _max_wait(options: Options) -> int | None:
+    debounce, longest = options["debounce"], options["debounce_max_wait"]
+    if not debounce:
+        return None
+    if longest and longest < debounce and "debounce_max_wait" in options.given:
+        raise ConfigurationError(
+            f"{options.where('debounce_max_wait')} is {values.duration_text(longest)}, which is shorter than its "
+            f"debounce of {values.duration_text(debounce)}. Make it at least as long, or leave it out."
+        )
+    return int(max(longest or debounce * _QUIET_PERIODS, debounce))
