@@ -3,9 +3,9 @@
 from dramatiq import MessageProxy
 
 from .._config.keys import KeyPattern
-from .._config.options import Options
 from .._config.parameters import Reader
 from .._config.policies import DROP, WAIT, Policy, policy
+from .._config.settings import Options
 from .._lines.claims import Claim
 from .kinds import Kind
 

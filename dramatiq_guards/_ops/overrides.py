@@ -8,9 +8,8 @@ from itertools import islice
 from .._config import values
 from .._config.errors import ConfigurationError
 from .._config.keys import KeyPattern
-from .._config.limits import LimiterName, matched_rates
+from .._config.limits import LimiterName, Rate, matched_rates, rates
 from .._config.locks import holder_count
-from .._config.rates import Rate, rates
 from .._guards.lock import LockClaim
 from .._guards.rate import RateClaims
 from .._guards.rate.claim import RateClaim, Rule

@@ -8,7 +8,7 @@ from functools import lru_cache
 from operator import attrgetter
 from typing import Literal
 
-from .._config.rates import Rate
+from .._config.limits import Rate
 from .._config.values import duration_text
 from .._guards.circuit import CircuitClaim
 from .._lines.totals import time_of_ticket

@@ -1,6 +1,6 @@
 """Numbers, times and states in the words that the command and the page share."""
 
-from .._config.rates import Rate
+from .._config.limits import Rate
 from .._guards.kinds import SLEEP, THREADS
 from .keys import kind_for
 from .messages import MessageStatus

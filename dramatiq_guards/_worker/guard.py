@@ -9,9 +9,8 @@ from .._config import values
 from .._config.errors import ConfigurationError
 from .._config.events import logger
 from .._config.keys import KeyPattern
-from .._config.options import Options
 from .._config.schema import ATTEMPT_OPTIONS, ORDER_OPTIONS, GuardSettings, details_of
-from .._config.settings import LIMIT_PREFIX, VARIABLES, Environment, Settings, read_keywords
+from .._config.settings import LIMIT_PREFIX, VARIABLES, Environment, Options, Settings, read_keywords
 from .._dramatiq.expiring_records import lengthen_default_lives
 from .._guards import Demand
 from .._guards.circuit import CircuitDemand

@@ -9,11 +9,10 @@ from dramatiq import Actor, MessageProxy
 
 from .._config.errors import ConfigurationError
 from .._config.keys import KeyPattern, printable
-from .._config.options import Options
 from .._config.parameters import Parameters
 from .._config.policies import DROP
 from .._config.schema import ATTEMPT_OPTIONS, MESSAGE_OPTIONS, ORDER_OPTIONS, deadline
-from .._config.settings import Environment, Settings
+from .._config.settings import Environment, Options, Settings
 from .._config.values import PRIORITY_BOUND, priority, weight
 from .._dramatiq.neighbours import time_limit_of
 from .._dramatiq.note import has_run, note_of

@@ -8,8 +8,8 @@ from dramatiq.middleware import TimeLimitExceeded
 
 from ..._config import values
 from ..._config.keys import PER_MESSAGE, KeyPattern, actor_scope, scoped_key, shared_key
-from ..._config.options import Options
 from ..._config.policies import DOUBLING, Timed, timed
+from ..._config.settings import Options
 from ..._dramatiq.note import note_of
 from ..._lines.claims import Claim
 from .. import Demand

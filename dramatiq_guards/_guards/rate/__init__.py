@@ -14,9 +14,8 @@ from ..._config.calendar import Calendar, Resets, calendar_of
 from ..._config.errors import ConfigurationError
 from ..._config.keys import KeyPattern, actor_scope, fields_of, is_literal, literal, printable, scoped_key
 from ..._config.limits import Limit, LimiterName, Limits, cost, limits, retuned
-from ..._config.options import Options
 from ..._config.parameters import CallParameters, Parameters, Reader, checked
-from ..._config.settings import Settings
+from ..._config.settings import Options, Settings
 from ..._lines.claims import Claim
 from .. import Demand
 from ..kinds import RATE

@@ -14,9 +14,8 @@ from ..._config import values
 from ..._config.errors import StoreError
 from ..._config.events import logger
 from ..._config.headers import Headers, Quota, quotas_in
-from ..._config.limits import LimiterName, optional_limiter
+from ..._config.limits import LimiterName, optional_limiter, singular
 from ..._config.limits import cost as parse_cost
-from ..._config.rates import singular
 from ..._config.retry_after import RetryAfter
 from ..._lines.claims import Claim
 from ..._lines.replies import Grant

@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ..._config.headers import Quota
-from ..._config.rates import singular
+from ..._config.limits import singular
 from ..._config.values import DAY, HOUR
 from ..._lines.claims import Claim
 

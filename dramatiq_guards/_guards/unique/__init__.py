@@ -14,9 +14,9 @@ from ..._config import values
 from ..._config.errors import ConfigurationError
 from ..._config.events import EventKind, logger
 from ..._config.keys import KeyPattern, actor_scope, printable, scoped_key
-from ..._config.options import Options
 from ..._config.parameters import Reader
 from ..._config.schema import NOTE
+from ..._config.settings import Options
 from ..._dramatiq.neighbours import callbacks_of
 from ..._dramatiq.note import note_of
 from ..._lines.claims import Claim
