@@ -11,7 +11,7 @@ from .._ops.control import Control
 from .._worker.line import TakenMessage
 from .._worker.review import AGE as REVIEW_AGE
 from .._worker.runtime import Runtime
-from .callers import TravellingCallers
+from ._clock import TravellingCallers
 
 
 class Enqueued(Middleware):

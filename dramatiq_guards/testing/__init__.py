@@ -1,4 +1,7 @@
-"""What a test uses: a worker, its events, and the methods that wait and travel."""
+"""Test guarded actors with no server and no waiting.
+
+Put ``pytest_plugins = ["dramatiq_guards.testing"]`` in ``conftest.py`` and ask for ``guards``.
+"""
 
 import time
 from collections.abc import Iterator
@@ -6,18 +9,22 @@ from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import Any, NoReturn
 
+import dramatiq
+import pytest
 from dramatiq import Broker, MessageProxy, Middleware, QueueJoinTimeout, Worker
 from dramatiq.brokers.stub import StubBroker
+from dramatiq.middleware import default_middleware
 
 from .._config import values
 from .._config.errors import ConfigurationError
 from .._config.events import GuardEvent
 from .._config.values import Duration
 from .._ops.control import Control
-from .._worker.guard import gate_of
-from .callers import TravellingCallers
-from .clock import POLL_SECONDS, Clock, real_seconds
-from .progress import Enqueued, Progress
+from .._worker.guard import gate_of, guards_of, install
+from ._clock import POLL_SECONDS, Clock, TravellingCallers, real_seconds
+from ._progress import Enqueued, Progress
+
+__all__ = ["GuardTester", "guarded_broker", "guards"]
 
 _OVERRIDES = {"url": "memory://", "client": None, "waiting": "store"}
 #: The most that a window's safety margin can be: in milliseconds, and as a share of its period (see ``Rule.of``).
@@ -166,3 +173,29 @@ class GuardTester:
             raise QueueJoinTimeout(f"{left} Try travel().")
         actor_name, exception = failure
         raise QueueJoinTimeout(f"Actor {actor_name!r} raised {exception!r}. {left}") from exception
+
+
+@pytest.fixture
+def guarded_broker() -> Iterator[Broker]:
+    """The global ``StubBroker`` if it has guards, or else a new one for this test."""
+    previous = dramatiq.broker.global_broker
+    if previous and guards_of(previous):
+        if not isinstance(previous, StubBroker):
+            raise ConfigurationError(
+                f"The app's actors would send to a real {type(previous).__name__}. Give them a StubBroker in tests."
+            )
+        yield previous
+        return
+    # Dramatiq 1 has Prometheus among its defaults, and that works only under the dramatiq command.
+    broker = StubBroker(middleware=[kind() for kind in default_middleware if kind.__name__ != "Prometheus"])
+    install(broker)
+    dramatiq.set_broker(broker)
+    yield broker
+    dramatiq.broker.global_broker = previous
+
+
+@pytest.fixture
+def guards(guarded_broker: Broker) -> Iterator[GuardTester]:
+    """A running ``GuardTester`` on ``guarded_broker``."""
+    with GuardTester(guarded_broker) as tester:
+        yield tester
