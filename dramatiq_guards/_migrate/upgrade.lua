@@ -1,7 +1,7 @@
 -- Moves the waiters of formats 1 and 2 into this one, a batch at a time, and then deletes what is left of them.
 -- Input:  moves: the last batch, each with its address and id, its message's id, and its needs and deadline;
 --         needs (by name); addresses; old_addresses: whose waiters are wanted next; cursor
--- Reply:  see Batch in upgrade.py; and the message of each of its waiters
+-- Reply:  see Batch in __init__.py; and the message of each of its waiters
 local leases = require('leases')
 local old_waiters = require('old_waiters')
 local ranks = require('ranks')

@@ -19,7 +19,7 @@ from .._lines import replies
 from .._lines.claims import Needs, Route, StoredNeeds, stored
 from .._lines.placement import Placement
 from .._lines.requests import Revision
-from .._migrate.upgrade import upgrade
+from .._migrate import upgrade
 from .._store.background import Background
 from .plan import Plan
 
