@@ -238,3 +238,30 @@ def test_messages_that_a_pause_held_on_two_queues_are_not_dropped_while_their_qu
     world.resume()
     world.work()
     assert len(world.started) == 4
+
+
+def test_a_paused_waiter_gives_up_its_lock_though_the_one_before_it_has_none(world_of):
+    world, quota = world_of(2), rate("own:a", 1, HOUR)
+    *_, last = (world.send(claims, lasts=1) for claims in ([quota], [quota], [quota, lock("x")], [lock("x")]))
+    world.wait(BEAT)
+    world.pause(quota.key)
+    world.review()
+    world.wait(10)
+    assert last in world.started
+
+
+def test_workers_rest_while_a_booking_leaves_too_little_of_a_bucket_for_the_next_waiter(world_of):
+    world, busy = world_of(8), lock("busy", 2)
+    whole, small = (rate("bucket", 2, 500, cost, burst=3) for cost in (3, 0.01))
+    for claims in ([busy], [busy], [whole, busy]):
+        world.send(claims)
+    world.work()
+    world.pause(whole.key, MINUTE)
+    world.finish()
+    world.send([busy])
+    world.work()
+    world.resume()
+    last = world.send([small])
+    world.wait(5000)
+    assert last in world.waiting and world.idle_steps <= 10
+    world.drain()

@@ -27,13 +27,22 @@ local function better_booking(key, waiter, needs)
   return is_better and (booking.address == needs.address or pools.gone_at(booking.address) > now) and booking
 end
 
+-- No time brings room for more than a quota holds. The booking's end wakes the line.
+local function room_beside(claim, booking)
+  for _, rule in ipairs(claim.rules or {}) do
+    local limit = require('overrides').rule(claim.key, rule)
+    if rule.cost + (booking.cost[rule.id] or 0) > (limit.burst or limit.count) then return NEVER end
+  end
+  return claims.room_at(claim, booking.cost)
+end
+
 -- When the claim has room, beside what a better waiter has booked.
 function bookings.ready_at(claim, waiter, needs)
   local at, booking = claims.ready_at(claim), better_booking(claim.key, waiter, needs)
   if not booking or booking.since > at then return at end
   local kept_until = booking.address == needs.address and NEVER
     or pools.kept_until(claim, booking.address, timers.WAITER .. booking.waiter)
-  return math.max(at, math.min(claims.room_at(claim, booking.cost), kept_until))
+  return math.max(at, math.min(room_beside(claim, booking), kept_until))
 end
 
 -- When all its quotas will have room. Nothing if it cannot book: a better waiter has, all has room now, or it waits for

@@ -126,7 +126,9 @@ def stored(needs: Needs) -> StoredNeeds:
     takes_turns = needs.fair and not needs.ordered
     outside = {each.key: True for each in claims if not (takes_turns if each.has_order() else each.waits)}
     in_lane = [claim for claim in claims if claim.key not in outside]
-    lane = (route, needs.priority, needs.tenant, needs.fair, [claim.limits() for claim in in_lane])
+    yields = list(needs.yields) if orders and not needs.ordered else []
+    # Only a lane's first waiter is looked at, so it must notice a pause if the others should.
+    lane = (route, needs.priority, needs.tenant, needs.fair, bool(yields), [claim.limits() for claim in in_lane])
     fixed = [claim for claim in in_lane if claim.key in needs.fixed or isinstance(claim, ThreadsClaim)]
     record = {
         "address": route.address,
@@ -142,7 +144,7 @@ def stored(needs: Needs) -> StoredNeeds:
         "orders": orders,
         "outside_lane": outside,
         "fixed": [claim.key for claim in sorted(fixed, key=lambda claim: (claim.kind != "rate", claim.key))],
-        "yields": list(needs.yields) if orders and not needs.ordered else [],
+        "yields": yields,
     }
     flags = {"fair": needs.fair, "ordered": needs.ordered, "failed": any(claim.has_failed() for claim in claims)}
     record |= {name: True for name, is_set in flags.items() if is_set}

@@ -100,25 +100,26 @@ class Rules:
         return not message.needs.ordered and any(self.paused.get(key, 0) > self.now for key in message.needs.yields)
 
     def leaves(self, message):
-        (self.asleep if message.wakes_at else self.waiting).remove(message)
+        if orphan := next((run for run in self.orphans if run.message is message and run.is_taken), None):
+            assert self.now >= orphan.renewed + LEASE, f"{message} was back in line within its lease"
+            self.orphans.remove(orphan)
+        else:
+            (self.asleep if message.wakes_at else self.waiting).remove(message)
 
     def taken(self, message, taken):
         message.pickups += 1
         assert message.pickups <= message.reasons, f"{message} was picked up again for no reason"
-        if orphan := next((run for run in self.orphans if run.message is message and run.is_taken), None):
-            assert self.now >= orphan.renewed + LEASE, f"{message} was taken again within its lease"
-            self.orphans.remove(orphan)
-        else:
-            assert self.now >= min(message.wakes_at or 0, message.deadline or inf), f"{message} woke early"
-            self.leaves(message)
+        assert self.now >= min(message.wakes_at or 0, message.deadline or inf), f"{message} woke early"
+        self.leaves(message)
         # One that has slept asks like a newcomer.
         message.is_newcomer, message.wakes_at = message.wakes_at and not message.needs.ordered, None
         assert taken.ticket == (None if message.is_newcomer else message.ticket), f"{message} lost its place"
 
-    def refused(self, message, blocked):
+    def refused(self, message, blocked, in_hand):
+        """Those ``in_hand`` were granted their keys in the same step, and have yet to ask again."""
         assert any(not message.claims[key].waits for key in blocked), f"{message} was refused, and may wait"
         assert not any(self.halted.get(key, 0) > self.now for key in message.claims), f"a pause lost {message}"
-        wanted = {key for each in self._in_store() for key in each.claims}
+        wanted = {key for each in [*self._in_store(), *in_hand] for key in each.claims}
         assert any(key in wanted or not self._is_free(message.claims[key]) for key in blocked), f"{message} had room"
 
     def start(self, run, won=()):
@@ -236,10 +237,12 @@ class Rules:
 
     def _is_behind(self, message):
         for other in self._earlier_in_order(message):
-            # It learns of its pause at once if it has no other line to wait in, and otherwise at a review.
-            knows = other.is_reviewed or len(other.claims) == 2
+            # Unless it leads a line, it learns of its pause at a review.
             has_yielded = (
-                self._yields(other) and knows and self._has_thread(other) and not self._earlier_in_order(other)
+                self._yields(other)
+                and other.is_reviewed
+                and self._has_thread(other)
+                and not self._earlier_in_order(other)
             )
             if not has_yielded and (message.needs.ordered or self._may_be_served(other)):
                 return True

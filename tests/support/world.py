@@ -309,8 +309,9 @@ class World:
         pool.due_at = {each: self.clock.now + due for each, due in zip(pool.due_at, reply.due_in, strict=True)}
         self._note_step(bool(ended or reply.taken))
         # The store has granted them all before any thread can ask again.
-        for message, taken in [each for taken in reply.taken if (each := self._receive(pool, taken))]:
-            self._ask_again(pool, message, taken)
+        in_hand = dict(each for taken in reply.taken if (each := self._receive(pool, taken)))
+        for message in list(in_hand):
+            self._ask_again(pool, message, in_hand.pop(message), in_hand)
         for run in ended:
             if run.fails:
                 self._retry(run)
@@ -341,9 +342,9 @@ class World:
             return message, taken
         self._start(pool, message, taken.token, taken.grant, is_taken=True)
 
-    def _ask_again(self, pool, message, taken):
+    def _ask_again(self, pool, message, taken, in_hand):
         if pool.consumes(message):
-            return self._admit(pool, message, taken.token, taken)
+            return self._admit(pool, message, taken.token, taken, in_hand)
         self.store.step(Step(aside=[taken.token]))
         message.reasons += 1
         self._set_aside(message)
@@ -388,7 +389,7 @@ class World:
         self._note_change()
         return [each for each in messages if each.ticket]
 
-    def _admit(self, pool, message, token, taken=None):
+    def _admit(self, pool, message, token, taken=None, in_hand=()):
         self._note_change()
         won = set(message.claims) if taken and taken.needs else ()
         arrival, needs = self._arrival(message), message.needs
@@ -404,7 +405,7 @@ class World:
             message.ticket = reply.ticket
             return self.rules.waits(message)
         if reply.answer == "refused":
-            self.rules.refused(message, reply.blocked)
+            self.rules.refused(message, reply.blocked, in_hand)
         else:
             assert reply.answer == "expired" and self.clock.now >= message.deadline
         message.ends.append(reply.answer)
