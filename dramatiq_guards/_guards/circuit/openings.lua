@@ -5,21 +5,16 @@
 -- For each of those actors, the sorted set `openings` has an entry that sorts by actor and then by `since`.
 local request = require('request')
 
-local openings = {INDEX = request.prefix .. 'openings'}
+local INDEX = request.prefix .. 'openings'
+local openings = {}
 
 local function entry_of(actor, since, key)
   return string.format('%s\n%014.0f', actor, since) .. key
 end
 
--- Returns the actor, the time and the key.
-function openings.parse(entry)
-  local actor, rest = string.match(entry, '^(.-)\n(.*)$')
-  return actor, tonumber(string.sub(rest, 1, 14)), string.sub(rest, 15)
-end
-
 function openings.forget(key, state)
   for actor in pairs(state.opening.actors) do
-    redis.call('ZREM', openings.INDEX, entry_of(actor, state.opening.since, key))
+    redis.call('ZREM', INDEX, entry_of(actor, state.opening.since, key))
   end
   state.opening = nil
 end
@@ -27,7 +22,7 @@ end
 function openings.note(key, state, actor, error)
   local opening = state.opening or {since = request.now, actors = {}}
   state.opening, opening.actor, opening.error, opening.actors[actor] = opening, actor, error, true
-  redis.call('ZADD', openings.INDEX, 0, entry_of(actor, opening.since, key))
+  redis.call('ZADD', INDEX, 0, entry_of(actor, opening.since, key))
 end
 
 return openings
