@@ -22,8 +22,6 @@ class Field(NamedTuple):
     needs: str | None = None
     #: Whether a variable can express it.
     from_text: bool = True
-    #: An option that, when it is on, makes this one default to True.
-    implied_by: str | None = None
 
 
 def _count(value: Any) -> int:
@@ -152,7 +150,7 @@ OPTIONS = {
     "exception_delete_when": Field(_exception_test, None, "exception_threshold", from_text=False),
     "exception_fail_when": Field(_exception_test, None, "exception_threshold", from_text=False),
     "exception_report": Field(_or_exception_function(values.flag), True, "exception_threshold"),
-    "unique_key": Field(_unique_key, implied_by="debounce"),
+    "unique_key": Field(_unique_key),
     "unique_until": Field(values.one_of("start", "end"), "start", "unique_key"),
     "debounce": Field(_debounce, None, "unique_key"),
     "debounce_max_wait": Field(values.duration, None, "debounce"),

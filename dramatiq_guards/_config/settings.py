@@ -167,8 +167,8 @@ class Options:
                 return Setting(OPTIONS[name].default, "default") if default.value is True else default
             return given or Setting(None, "default")
         setting = given or self.settings.lookup(name)
-        if setting.value is None and (other := OPTIONS[name].implied_by) and self.is_on(other):
-            return Setting(True, other)
+        if name == "unique_key" and setting.value is None and self.is_on("debounce"):
+            return Setting(True, "debounce")
         return setting
 
     def __getitem__(self, name: str) -> Any:

@@ -23,10 +23,6 @@ class Demand:
         self.key_patterns: set[KeyPattern] = set()
         #: The same keys' limits, where no callable chooses them. Operators change these with ``set``.
         self.declared: dict[KeyPattern, Claim] = {}
-        #: The named limiters that it uses.
-        self.limiter_names: set[str] = set()
-        #: Likely mistakes in its options.
-        self.warnings: list[str] = []
         self.always_waits = not release or options[release] is WAIT
         self.always_drops = bool(release and options[release] is DROP)
         self.may_wait = self.always_waits or callable(options[release or ""])

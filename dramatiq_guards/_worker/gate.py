@@ -18,6 +18,8 @@ from .._dramatiq.consumers import Hooks
 from .._dramatiq.expiring_records import lengthen_default_lives
 from .._dramatiq.sending import restore_if_resent
 from .._dramatiq.worker import check_shape, filter_worker_log
+from .._guards.kinds import RATE
+from .._guards.rate import RateClaims
 from .._lines.placement import check_store
 from .delivery import Delivery, call_guarded, current, free_locks_left, is_worth_logging
 from .intake import take_in
@@ -72,8 +74,12 @@ class Gate(Middleware):
 
     def key_patterns(self, kinds: Sequence[str]) -> set[tuple[str, KeyPattern]]:
         demands = [demand for plan in self.plans() for kind, demand in plan.demands.items() if kind in kinds]
-        own = {each for guard in self.guards for each in guard.own_key_patterns(self.settings) if each[0] in kinds}
-        return own | {(demand.kind.name, pattern) for demand in demands for pattern in demand.key_patterns}
+        patterns = {(demand.kind.name, pattern) for demand in demands for pattern in demand.key_patterns}
+        if RATE.name in kinds and any(guard.option == "rate_limit" for guard in self.guards):
+            # Callers may use a limiter that no actor names.
+            for name in {*self.settings.limiters, *self.settings.limit_variables}:
+                patterns |= {(RATE.name, each) for each in RateClaims.for_callers(name, self.settings).key_patterns}
+        return patterns
 
     def meet_neighbours(self) -> None:
         """Dramatiq has no hook for a middleware that is added, and that can happen at any time."""

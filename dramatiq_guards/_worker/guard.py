@@ -1,5 +1,6 @@
-"""The middleware classes that users add. Each names the demand that its option makes of an actor."""
+"""The middleware classes that users add. Each names its option, and the class that reads it from an actor."""
 
+from collections.abc import Callable
 from typing import Any
 
 from dramatiq import Actor, Broker, Message, Middleware, Worker
@@ -8,14 +9,13 @@ from typing_extensions import Unpack
 from .._config import values
 from .._config.errors import ConfigurationError
 from .._config.events import logger
-from .._config.keys import KeyPattern
 from .._config.schema import ATTEMPT_OPTIONS, ORDER_OPTIONS, GuardSettings, details_of
-from .._config.settings import LIMIT_PREFIX, VARIABLES, Environment, Options, Settings, read_keywords
+from .._config.settings import LIMIT_PREFIX, VARIABLES, Environment, Options, read_keywords
 from .._dramatiq.expiring_records import lengthen_default_lives
 from .._guards import Demand
 from .._guards.circuit import CircuitDemand
 from .._guards.lock import LockDemand
-from .._guards.rate import RateClaims, RateDemand
+from .._guards.rate import RateDemand
 from .._guards.unique import UniqueDemand
 from .._store.clients import check_client, check_url
 from .gate import Gate, find_gate
@@ -28,6 +28,7 @@ _warned_by: dict[str, type] = {}
 class Guard(Middleware):
     #: The actor option that turns this guard on.
     option: str
+    demand: Callable[[Options], Demand]
 
     def __init__(self, **settings: Unpack[GuardSettings]) -> None:
         self.keywords = read_keywords(settings, type(self).__name__)
@@ -42,13 +43,6 @@ class Guard(Middleware):
             if _warned_by.setdefault(variable, type(self)) is type(self):
                 nearest = values.suggestion(variable.upper(), [*VARIABLES, LIMIT_PREFIX + "<NAME>"])
                 logger.warning("The variable %r is unknown and has no effect.%s", variable, nearest)
-
-    def demand(self, options: Options) -> Demand:
-        raise NotImplementedError
-
-    def own_key_patterns(self, settings: Settings) -> set[tuple[str, KeyPattern]]:
-        """The keys that may be claimed with no actor, each with its kind."""
-        return set()
 
     @property
     def actor_options(self) -> set[str]:
@@ -88,40 +82,28 @@ class RateLimited(Guard):
     """
 
     option = "rate_limit"
-
-    def demand(self, options: Options) -> Demand:
-        return RateDemand(options)
-
-    def own_key_patterns(self, settings: Settings) -> set[tuple[str, KeyPattern]]:
-        limiters = (RateClaims.for_callers(name, settings) for name in {*settings.limiters, *settings.limit_variables})
-        return {(RateDemand.kind.name, pattern) for limiter in limiters for pattern in limiter.key_patterns}
+    demand = RateDemand
 
 
 class WithoutOverlapping(Guard):
     """Keeps messages with the same ``overlap_key`` from running at the same time."""
 
     option = "overlap_key"
-
-    def demand(self, options: Options) -> Demand:
-        return LockDemand(options)
+    demand = LockDemand
 
 
 class ThrottlesExceptions(Guard):
     """Holds messages back once ``exception_threshold`` exceptions show that a service is down."""
 
     option = "exception_threshold"
-
-    def demand(self, options: Options) -> Demand:
-        return CircuitDemand(options)
+    demand = CircuitDemand
 
 
 class Unique(Guard):
     """Collapses the sends of one ``unique_key`` into one run, with the newest arguments."""
 
     option = "unique_key"
-
-    def demand(self, options: Options) -> Demand:
-        return UniqueDemand(options)
+    demand = UniqueDemand
 
 
 def install(broker: Broker, **settings: Unpack[GuardSettings]) -> None:

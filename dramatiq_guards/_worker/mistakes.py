@@ -7,6 +7,8 @@ from dramatiq import Broker
 from .._config import values
 from .._config.settings import Settings
 from .._dramatiq.expiring_records import LONG_WAIT, expiring_records
+from .._dramatiq.neighbours import callbacks_of
+from .._guards.rate import RateDemand
 from .attempts import max_retries
 from .plan import Plan
 
@@ -32,7 +34,8 @@ def likely_mistakes(broker: Broker, settings: Settings, plans: Sequence[Plan], c
 
 
 def _unused_variables(settings: Settings, plans: Sequence[Plan], callers_limiters: set[str]) -> Iterator[str]:
-    used = {name for plan in plans for demand in plan.demands.values() for name in demand.limiter_names}
+    rates = [demand for plan in plans for demand in plan.demands.values() if isinstance(demand, RateDemand)]
+    used = {name for rate in rates for name in rate.limiter_names}
     for name, variable in settings.limit_variables.items():
         if name not in used | callers_limiters and name not in settings.limiters:
             nearest = values.suggestion(name, settings.limiters)
@@ -44,8 +47,11 @@ def _mistakes_of_actor(plan: Plan) -> Iterator[str]:
     for name, least in _LIKELY_SECONDS.items():
         if values.is_number(given := actor.options.get(name)) and 0 < (options[name] or 0) < least:
             yield f"{options.where(name)} is {given} milliseconds. If you mean seconds, write '{given}s'."
-    for demand in plan.demands.values():
-        yield from demand.warnings
+    if plan.unique and (callbacks := callbacks_of(actor.options)):
+        yield (
+            f"Actor {actor.actor_name!r} has {callbacks[0]}, and a message with a callback is never "
+            "collapsed or debounced. Give the callback to just the messages that need it."
+        )
     needs_attempt = any(not (each.always_drops or each.spares_last_attempt) for each in plan.demands.values())
     if needs_attempt and max_retries(actor, {}) == 0 and options["count_releases"] and not plan.has_deadline:
         yield (

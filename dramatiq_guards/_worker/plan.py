@@ -1,6 +1,6 @@
 """What the guards ask of one actor, worked out once."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from functools import partial
 from typing import Any, Protocol
@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from dramatiq import Actor, MessageProxy
 
 from .._config.errors import ConfigurationError
-from .._config.keys import KeyPattern, printable
+from .._config.keys import printable
 from .._config.parameters import Parameters
 from .._config.policies import DROP
 from .._config.schema import ATTEMPT_OPTIONS, MESSAGE_OPTIONS, ORDER_OPTIONS, deadline
@@ -27,10 +27,7 @@ class AnyGuard(Protocol):
     option: str
     keywords: dict[str, Any]
     environment: Environment
-
-    def demand(self, options: Options) -> Demand: ...
-
-    def own_key_patterns(self, settings: Settings) -> set[tuple[str, KeyPattern]]: ...
+    demand: Callable[[Options], Demand]
 
 
 class Plan:

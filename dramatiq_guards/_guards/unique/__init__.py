@@ -136,11 +136,6 @@ class UniqueDemand(Demand):
         self._key = options.compiled("unique_key", partial(_key_reader, options))
         key = options["unique_key"]
         self.key_patterns = {KeyPattern(self._scope + ":", True) if key is True else KeyPattern.of(key, self._scope)}
-        if callbacks := callbacks_of(self._actor.options):
-            self.warnings.append(
-                f"Actor {self._actor.actor_name!r} has {callbacks[0]}, and a message with a callback is never "
-                "collapsed or debounced. Give the callback to just the messages that need it."
-            )
 
     def _key_of(self, message: MessageProxy) -> str | None:
         value = self._key(message)
