@@ -30,8 +30,8 @@ def admit(job: Job) -> Outcome | None:
         next_message = job.next_message(Note(paid=job.has_paid), costs_attempt=False)
         return Release(None, next_message, job.remaining, is_release=False)
     # A taken waiter is never turned away here: the store must pass its place in line to the message that replaces it.
-    if job.plan.unique and not job.taken and (reason := job.plan.unique.turn_away(job.message)):
-        return Drop(*reason)
+    if job.plan.unique and not job.taken and (key := job.plan.unique.turn_away(job.message)):
+        return Drop(key)
     job.work_out_claims()
     if failure := too_costly(job):
         return failure

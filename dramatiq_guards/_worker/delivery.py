@@ -23,7 +23,6 @@ from .._dramatiq.actors import wait_for_cancelled_coroutine
 from .._dramatiq.note import Note, note_of, with_note
 from .._dramatiq.sending import broker_errors, resend
 from .._guards.kinds import UNIQUE
-from .._guards.unique import Return
 from . import ordered
 from .admission import admit
 from .attempts import SharedBudget, min_backoff, retries_of, would_retry
@@ -214,14 +213,13 @@ class Delivery:
             job.report("released", outcome.key, delay=outcome.delay, exception=self._exception)
 
     def _tell_unique(self, job: Job) -> None:
-        outcome, unique, claim, back = self.outcome, job.plan.unique, job.claim_of(UNIQUE.name), None
+        outcome, unique, claim = self.outcome, job.plan.unique, job.claim_of(UNIQUE.name)
         if not (unique and claim) or (not job.has_begun and _store_has_seen(outcome)):
             return
-        if isinstance(outcome, Wait):
-            back = Return(origin=job.origin)
-        elif isinstance(outcome, Release | Retried):
-            back = Return(delay=int(outcome.delay or 0))
-        job.runtime.heartbeat.insist(partial(unique.after_delivery, self.message, claim, back, job.runtime.store))
+        origin = job.origin if isinstance(outcome, Wait) else None
+        back_in = int(outcome.delay or 0) if isinstance(outcome, Release | Retried) else None
+        tell = partial(unique.after_delivery, self.message, claim, job.runtime.store, back_in, origin)
+        job.runtime.heartbeat.insist(tell)
 
 
 def _store_has_seen(outcome: Outcome | None) -> bool:

@@ -12,12 +12,10 @@ from dramatiq import Broker, Message
 
 from .._config.message_options import encode_for_sending, prepare_for_sending
 from .._config.schema import MESSAGE_OPTIONS, NOTE
-from .._dramatiq.actors import is_composing
 from .._dramatiq.consumers import LineMessage
 from .._dramatiq.note import Note, note_of
 from .._dramatiq.sending import is_resending
 from .._dramatiq.worker import is_consumer_thread
-from .._guards.unique import Sending
 from .._store.runner import FORMAT
 from .delivery import Delivery, Phase, current
 from .gate import Gate
@@ -92,8 +90,7 @@ def prepare(gate: Gate, message: Message[Any], delay: int) -> Plan | None:
             options[NOTE] = note_of(options) | Note(v=FORMAT, first_due=due)
     if plan and plan.unique:
         token = delivery.job.token if delivery and delivery.job else None
-        sending = Sending(gate.runtime.store, delay, is_composing(), token, is_again)
-        plan.unique.before_send(message, sending)
+        plan.unique.before_send(message, gate.runtime.store, delay, token, is_again)
     return plan
 
 

@@ -17,6 +17,7 @@ from ..._config.keys import KeyPattern, actor_scope, printable, scoped_key
 from ..._config.parameters import Reader
 from ..._config.schema import NOTE
 from ..._config.settings import Options
+from ..._dramatiq.actors import is_composing
 from ..._dramatiq.neighbours import callbacks_of
 from ..._dramatiq.note import note_of
 from ..._lines.claims import Claim
@@ -25,7 +26,7 @@ from ..._lines.requests import Request
 from ..._lines.store import Store
 from ..._store.runner import FORMAT
 from .. import Demand
-from ..kinds import UNIQUE as KIND
+from ..kinds import UNIQUE
 from ..lock import LockClaim
 from .keys import all_arguments, unambiguous
 
@@ -103,28 +104,8 @@ class UniqueClaim(LockClaim, frozen=True, tag="lock"):
     kind = "unique"
 
 
-class Sending(NamedTuple):
-    """The circumstances of a new send."""
-
-    store: Store
-    delay: int
-    #: Whether the message is part of a pipeline or a group.
-    is_composed: bool
-    #: That of the execution that sends it, if any.
-    token: str | None
-    #: Whether the user's code enqueues a message that has been sent before, such as a dead letter.
-    is_again: bool
-
-
-class Return(NamedTuple):
-    """How a message will come back: after a delay, or from a line, where its waiter has this origin."""
-
-    delay: int | None = None
-    origin: str | None = None
-
-
 class UniqueDemand(Demand):
-    kind = KIND
+    kind = UNIQUE
     spares_last_attempt = True
 
     def __init__(self, options: Options) -> None:
@@ -139,52 +120,58 @@ class UniqueDemand(Demand):
 
     def _key_of(self, message: MessageProxy) -> str | None:
         value = self._key(message)
-        return None if value is None else KIND.key(scoped_key(self._scope, value))
+        return None if value is None else UNIQUE.key(scoped_key(self._scope, value))
 
     def claims(self, message: MessageProxy) -> list[Claim]:
         key = self._key_of(message)
         return [UniqueClaim(key, True, 1)] if key else []
 
-    def before_send(self, message: Message[Any], sending: Sending) -> None:
+    def before_send(self, message: Message[Any], store: Store, delay: int, token: str | None, is_again: bool) -> None:
+        """Have the store number a new send, and write its answer in the message.
+
+        Parameters:
+          token: That of the execution that sends it, if any.
+          is_again: Whether the user's code enqueues a message that has been sent before, such as a dead letter.
+        """
         note = {name: value for name, value in note_of(message.options).items() if name != "send"}
-        if noted := self._number(message, sending):
-            note |= {"v": FORMAT, "send": msgspec.to_builtins(noted)}
+        key = self._key_to_number(message)
+        # A message that is sent again keeps its number, or its old arguments would replace those of later sends.
+        first = _send_of(message, key) if key and is_again else None
+        if key and (first or not is_again):
+            request = NumberSend(key, max(delay, 0), self._debounce or 0, self._until_end, token)
+            request.first_number = first.number if first else None
+            reply = store.health.ask_unless_down(store.runner.run, "number_send", request, Numbered) or Numbered()
+            note |= {"v": FORMAT, "send": msgspec.to_builtins(NotedSend(key, reply.send, reply.during_run))}
         if note:
             message.options[NOTE] = note
 
-    def _number(self, message: Message[Any], sending: Sending) -> NotedSend | None:
-        if sending.is_composed or callbacks_of(message.options) or callbacks_of(self._actor.options):
+    def _key_to_number(self, message: Message[Any]) -> str | None:
+        """A message that others go on from has none, since it must not give way."""
+        if is_composing() or callbacks_of(message.options) or callbacks_of(self._actor.options):
             return None
         try:
             # The key must be the one that a worker will work out, from the arguments as they arrive.
-            key = self._key_of(MessageProxy(Message.decode(message.encode())))
+            return self._key_of(MessageProxy(Message.decode(message.encode())))
         except Exception as error:
             # The worker meets the same error, where it counts as the actor's.
             logger.debug("Message %r has no unique key: %s", message.message_id, type(error).__name__)
             return None
-        if key is None:
-            return None
-        request = NumberSend(key, max(sending.delay, 0), self._debounce or 0, self._until_end, sending.token)
-        if sending.is_again:
-            # A new number would make its old arguments replace those of later sends.
-            if not (first := _send_of(message, key)):
-                return None
-            request.first_number = first.number
-        reply = sending.store.health.ask_unless_down(sending.store.runner.run, "number_send", request, Numbered)
-        return NotedSend(key, reply.send, reply.during_run) if reply else NotedSend(key)
 
-    def turn_away(self, message: MessageProxy) -> tuple[str, EventKind] | None:
+    def turn_away(self, message: MessageProxy) -> str | None:
+        """The key whose run was going on when the message was sent, if it is to be dropped for that."""
         noted = NotedSend.of(message)
-        return (noted.key, "dropped") if noted and noted.during_run else None
+        return noted.key if noted and noted.during_run else None
 
     def unique(self, message: MessageProxy, claim: Claim) -> Unique:
         send = _send_of(message, claim.key)
         unnumbered = send is None and "send" in note_of(message.options)
         return Unique(claim.key, send, self._debounce, self._max_wait, unnumbered)
 
-    def after_delivery(self, message: MessageProxy, claim: Claim, back: Return | None, store: Store) -> None:
+    def after_delivery(
+        self, message: MessageProxy, claim: Claim, store: Store, back_in: int | None, origin: str | None
+    ) -> None:
         id, send = printable(str(message.message_id)), _send_of(message, claim.key)
-        store.runner.run("follow_send", FollowSend(claim.key, id, send, *(back or ())), Nothing)
+        store.runner.run("follow_send", FollowSend(claim.key, id, send, back_in, origin), Nothing)
 
 
 def _send_of(message: Message[Any] | MessageProxy, key: str) -> Send | None:
