@@ -14,7 +14,7 @@ from support.servers import RedisServer
 from dramatiq_guards._guards.lock import LockClaim
 from dramatiq_guards._lines.requests import Execution
 from dramatiq_guards._lines.store import Start, Store
-from dramatiq_guards._store.subscription import Subscription
+from dramatiq_guards._store.subscription import Listener
 
 APP = """
     broker = make_broker(lease="2s")
@@ -379,8 +379,8 @@ def test_a_worker_that_holds_the_gil_for_many_leases_keeps_its_lock_and_its_mess
 def test_a_heartbeat_that_comes_long_after_its_renewals_does_not_end_the_workers_leases(redis_server, monkeypatch):
     clock, lock = SteppedRedis(redis_server, monkeypatch), [LockClaim("lock:x", True, 1)]
     holder, other = (Store(clock.client, prefix="test", lease=3000) for _ in range(2))
-    subscription = Subscription(holder.runner)
-    subscription.read(0)
+    listener = Listener(holder.runner, lambda *news: None)
+    listener.step()
     before_renewals = holder.beat([]).now
     holder.start(Start("holder", lock, 600_000))
     clock.step(10_000)
@@ -389,7 +389,7 @@ def test_a_heartbeat_that_comes_long_after_its_renewals_does_not_end_the_workers
     # After a whole round that did not renew it, the lease is one that the worker has abandoned.
     holder.beat([], renewed_since=clock.now)
     assert other.start(Start("other", lock, 600_000))
-    subscription.close()
+    listener.close()
 
 
 def test_a_lock_is_renewed_until_the_store_has_heard_of_its_end(on_redis, monkeypatch):

@@ -7,7 +7,6 @@ from typing import Any
 
 import redis
 
-from .._config.errors import StoreError
 from .background import Background
 from .clients import what_is_refused
 from .connection import REDIS_ERRORS
@@ -21,36 +20,62 @@ _LISTEN_SECONDS = 0.2
 _QUIET_SECONDS = 10
 
 
-class Subscription:
-    def __init__(self, runner: Runner) -> None:
-        self._runner = runner
+class Listener(Background):
+    """The thread that hears the news: a timer that has come forward, or a safety copy that is spent.
+
+    ``on_news`` gets each piece of news and its subject. After a connection is made, the news is "missed".
+    """
+
+    def __init__(self, runner: Runner, on_news: Callable[[str, str], None]) -> None:
+        super().__init__("listener")
+        self._runner, self._on_news = runner, on_news
         self._connection: Any = None
         self._refused_at = self._pinged_at = self._heard_at = float("-inf")
+        self._unheard_beats = 0
 
-    def read(self, seconds: float) -> tuple[str, str] | None:
-        """The next piece of news and its subject. After a connection is made, the news is "missed"."""
-        try:
-            if self._connection and self._runner.connections.server not in (None, server_of(self._connection)):
-                self.close()
-            if self._connection is None:
-                if 0 <= time.monotonic() - self._refused_at < _REFUSED_SECONDS:
-                    time.sleep(seconds)
-                    return None
-                self._subscribe()
-                self._heard_at = time.monotonic()
-                return "missed", ""
-            if not self._connection.can_read(seconds):
-                self._check_silence()
-                return None
-            self._heard_at = time.monotonic()
-            reply = self._connection.read_response(disable_decoding=True, push_request=True)
-        except REDIS_ERRORS as cause:
+    def start(self) -> None:
+        # The first actor may stall the process, which then keeps its locks only if it has subscribed.
+        self.stopping, self._unheard_beats = False, 0
+        self.step()
+        super().start()
+
+    def wake(self) -> None:
+        super().wake()
+        self._ping()
+
+    def check(self, is_subscribed: bool) -> None:
+        """A connection can die unnoticed, or lead to a former primary. The store says whether it has this one."""
+        self._unheard_beats = 0 if is_subscribed else self._unheard_beats + 1
+
+    def step(self) -> float:
+        if self.stopping or self._unheard_beats > 1:
+            self._unheard_beats = 0
             self.close()
-            raise StoreError(f"{type(cause).__name__}: {cause}") from cause
-        if not reply or reply[0] != b"message":
-            return None
-        news, _, subject = reply[2].decode().partition(" ")
-        return news, subject
+            return 0
+        try:
+            self._listen()
+        except REDIS_ERRORS:
+            self.close()
+            # The heartbeat reports an outage, and brings the timers in the meantime.
+            time.sleep(_LISTEN_SECONDS)
+        return 0
+
+    def _listen(self) -> None:
+        if self._connection and self._runner.connections.server not in (None, server_of(self._connection)):
+            self.close()
+        if self._connection is None:
+            if 0 <= time.monotonic() - self._refused_at < _REFUSED_SECONDS:
+                return time.sleep(_LISTEN_SECONDS)
+            self._subscribe()
+            self._heard_at = time.monotonic()
+            return self._on_news("missed", "")
+        if not self._connection.can_read(_LISTEN_SECONDS):
+            return self._check_silence()
+        self._heard_at = time.monotonic()
+        reply = self._connection.read_response(disable_decoding=True, push_request=True)
+        if reply and reply[0] == b"message":
+            news, _, subject = reply[2].decode().partition(" ")
+            self._on_news(news, subject)
 
     def _check_silence(self) -> None:
         if time.monotonic() - max(self._heard_at, self._pinged_at) < _QUIET_SECONDS:
@@ -58,7 +83,7 @@ class Subscription:
         if self._pinged_at > self._heard_at:
             return self.close()
         self._pinged_at = time.monotonic()
-        self.interrupt()
+        self._ping()
 
     def _subscribe(self) -> None:
         prefix = f"{self._runner.prefix}v2:"
@@ -82,8 +107,8 @@ class Subscription:
             "whole lease loses its locks."
         )
 
-    def interrupt(self) -> None:
-        """Called by another thread, to end a ``read`` early."""
+    def _ping(self) -> None:
+        """Another thread may do this, to end a step early."""
         if connection := self._connection:
             with suppress(*REDIS_ERRORS):
                 connection.send_command("PING", check_health=False)
@@ -93,42 +118,3 @@ class Subscription:
         if connection:
             with suppress(*REDIS_ERRORS):
                 connection.disconnect()
-
-
-class Listener(Background):
-    """The thread that hears the news: a timer that has come forward, or a safety copy that is spent."""
-
-    def __init__(self, subscription: Subscription, on_news: Callable[[str, str], None]) -> None:
-        super().__init__("listener")
-        self._subscription, self._on_news = subscription, on_news
-        self._unheard_beats = 0
-
-    def start(self) -> None:
-        # The first actor may stall the process, which then keeps its locks only if it has subscribed.
-        with suppress(StoreError):
-            self._listen()
-        super().start()
-
-    def wake(self) -> None:
-        super().wake()
-        self._subscription.interrupt()
-
-    def check(self, is_subscribed: bool) -> None:
-        """A connection can die unnoticed, or lead to a former primary. The store says whether it has this one."""
-        self._unheard_beats = 0 if is_subscribed else self._unheard_beats + 1
-
-    def step(self) -> float:
-        if self.stopping or self._unheard_beats > 1:
-            self._unheard_beats = 0
-            self._subscription.close()
-            return 0
-        try:
-            self._listen()
-        except StoreError:
-            # The heartbeat reports an outage, and brings the timers in the meantime.
-            time.sleep(_LISTEN_SECONDS)
-        return 0
-
-    def _listen(self) -> None:
-        if news := self._subscription.read(_LISTEN_SECONDS):
-            self._on_news(*news)

@@ -20,7 +20,7 @@ from .._lines.claims import Route
 from .._lines.placement import Placement
 from .._lines.replies import Beat, Notice
 from .._store.background import Background
-from .._store.subscription import Listener, Subscription
+from .._store.subscription import Listener
 from .callers import Callers
 from .heartbeat import Heartbeat
 from .line import Line
@@ -49,7 +49,7 @@ class Runtime:
         self.corrections = Corrections(store, self.heartbeat.insist, self.heartbeat.soon)
         self.review = Review(broker, placement, plan_for, self.served_addresses, self._can_run)
         self._copies = Copies(broker, placement)
-        self._listener = Listener(Subscription(store.runner), self._hear_news)
+        self._listener = Listener(store.runner, self._hear_news)
         self._metrics: Metrics | None = None
         self._epoch: int | None = None
         self._reported: set[str] = set()
