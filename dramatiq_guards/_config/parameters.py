@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable
+from functools import cached_property
 from inspect import Parameter
 from typing import Any, NamedTuple, TypeVar
 
@@ -25,13 +26,10 @@ class Parameters:
         self.owner = f"actor {actor_name!r}"
         function = inspect.unwrap(function)
         self._function = function.perform if isinstance(function, GenericActor) else function
-        self._declared: dict[str, Parameter] | None = None
 
-    @property
+    @cached_property
     def declared(self) -> dict[str, Parameter]:
-        if self._declared is None:
-            self._declared = dict(inspect.signature(self._function).parameters)
-        return self._declared
+        return dict(inspect.signature(self._function).parameters)
 
     def _takes(self, name: str) -> bool:
         return name in self.declared or any(p.kind is Parameter.VAR_KEYWORD for p in self.declared.values())
@@ -88,6 +86,11 @@ class Parameters:
                 named[name] = self.reader(name)
         return lambda message: function(**message.kwargs | {name: read(message) for name, read in named.items()})
 
+    def bind_checked(self, function: Callable[..., Any], parse: Callable[[Any], T], where: str) -> Reader[T]:
+        """Also parses each answer. ``where`` names the answer in an error."""
+        call = self.bind(function)
+        return lambda message: checked(parse, call(message), where, message)
+
     def key(self, key: str | Callable[..., Any]) -> Reader[str | None]:
         """Gives a key's text for a message, or ``None`` if its callable returns that."""
         if callable(key):
@@ -130,7 +133,7 @@ class CallParameters(Parameters):
     source = "call"
 
     def __init__(self, limiter: str) -> None:
-        self.owner, self._declared = f"limiter {limiter!r}", {}
+        self.owner, self.declared = f"limiter {limiter!r}", {}
 
     def _takes(self, name: str) -> bool:
         return True

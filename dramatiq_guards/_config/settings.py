@@ -15,7 +15,7 @@ from .errors import ConfigurationError
 from .keys import PER_MESSAGE, spells_per_message
 from .limits import LimiterName, check_costs_fit, rates
 from .message_options import decoded
-from .parameters import Parameters, Reader, checked
+from .parameters import Parameters, Reader
 from .schema import FIELDS, MESSAGE_OPTIONS, OPTIONS
 
 T = TypeVar("T")
@@ -200,6 +200,5 @@ class Options:
         value = self[name]
         if not callable(value):
             return lambda message: value
-        call = self.compiled(name, self.parameters.bind)
         where = f"What the {name} of actor {self.actor.actor_name!r} returned"
-        return lambda message: checked(parse, call(message), where, message)
+        return self.compiled(name, lambda function: self.parameters.bind_checked(function, parse, where))

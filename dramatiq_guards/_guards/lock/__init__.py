@@ -86,7 +86,7 @@ class LockDemand(Demand):
         return [by_key[key] for key in sorted(by_key)]
 
     def _compile(self, item: Any) -> Locks:
-        key, limit, shared = self._terms(item, self._limit, self._options["overlap_shared"])
+        key, limit, shared = self._unpacked(item, self._limit, self._options["overlap_shared"])
         if key is True:
             if isinstance(item, Overlap) and shared:
                 raise ValueError("the key True is the actor itself. Give a shared lock a name.")
@@ -109,23 +109,19 @@ class LockDemand(Demand):
     ) -> list[LockClaim]:
         locks = []
         for item in _listed(choose(message)):
-            key, limit, shared = self._terms(item, usual_limit, usually_shared)
+            key, limit, shared = self._unpacked(item, usual_limit, usually_shared)
             if (text := self._options.parameters.key_text(key)) is not None:
                 locks.append(self._claim(self._name(text, shared), limit(message)))
         return locks
 
-    def _terms(self, item: Any, limit: Reader[int], shared: bool) -> tuple[Any, Reader[int], bool]:
-        """An ``Overlap`` has terms of its own, and any other key gets the ones that are given."""
-        if isinstance(item, Overlap):
-            return item.key, self._own_limit(item.limit), item.shared
-        return item, limit, shared
-
-    def _own_limit(self, limit: int | Callable[..., int]) -> Reader[int]:
-        if not callable(limit):
-            return lambda message: limit
-        call = self._options.parameters.bind(limit)
+    def _unpacked(self, item: Any, usual_limit: Reader[int], usually_shared: bool) -> tuple[Any, Reader[int], bool]:
+        """A lock's key, its limit, and whether it is shared. Only an ``Overlap`` says the last two itself."""
+        if not isinstance(item, Overlap):
+            return item, usual_limit, usually_shared
+        if not callable(limit := item.limit):
+            return item.key, lambda message: limit, item.shared
         where = f"What the limit of an Overlap of actor {self._actor_name!r} returned"
-        return lambda message: checked(holder_count_from_callable, call(message), where, message)
+        return item.key, self._options.parameters.bind_checked(limit, holder_count_from_callable, where), item.shared
 
     def _name(self, text: str, shared: bool) -> str:
         return shared_key(text) if shared else scoped_key(self._scope, text)

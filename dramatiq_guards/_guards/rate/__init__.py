@@ -44,19 +44,17 @@ class RateClaims:
     """Compiles a ``rate_limit`` or a limiter into a function that gives each message's claims.
 
     Parameters:
+      scope: How its keys start: with the actor's name, or the limiter's.
       where: Names the option or limiter in errors.
       read_key: Compiles a ``by`` that is known at start-up, with the checks that suit code as it is written.
       waits: Whether the release policy may be to wait.
       reads_costs: Without it, no cost's callable is called.
     """
 
-    #: Gives the claims, once ``compile`` has been called.
-    of: Claims
-    #: After start-up, only a limiter that a callable names is still compiled.
-    _is_past_start_up = False
-
     def __init__(
         self,
+        value: Limits | Callable[..., Any],
+        scope: str,
         parameters: Parameters,
         settings: Settings,
         where: str,
@@ -71,17 +69,19 @@ class RateClaims:
         self.key_patterns: set[KeyPattern] = set()
         self.declared: dict[KeyPattern, Claim] = {}
         self.limiter_names: set[str] = set()
+        self._is_past_start_up = False
+        self.of = self._compile(value, scope, ())
+        # From here on, only a limiter that a callable names is still compiled.
+        self._is_past_start_up = True
 
     @classmethod
     def for_callers(cls, name: LimiterName, settings: Settings, *, reads_costs: bool = True) -> "RateClaims":
         parameters = CallParameters(name)
-        claims = cls(parameters, settings, parameters.owner, parameters.key, reads_costs=reads_costs)
-        values.explained(lambda name: claims.compile((name,), name), name, "A Limiter's name")
-        return claims
 
-    def compile(self, value: Limits | Callable[..., Any], scope: str) -> None:
-        self.of = self._compile(value, scope, ())
-        self._is_past_start_up = True
+        def compile(name: LimiterName) -> RateClaims:
+            return cls((name,), name, parameters, settings, parameters.owner, parameters.key, reads_costs=reads_costs)
+
+        return values.explained(compile, name, "A Limiter's name")
 
     def _compile(self, value: Limits | Callable[..., Any], scope: str, path: tuple[str, ...]) -> Claims:
         """``path`` is the limiters that led here, of which the last owns these limits."""
@@ -216,8 +216,8 @@ class RateClaims:
         if not callable(resets):
             fixed = parse(resets)
             return lambda message: with_resets(fixed)
-        choose, where = self._parameters.bind(resets), f"What a resets in {self._where} returned"
-        return lambda message: with_resets(checked(parse, choose(message), where, message))
+        choose = self._parameters.bind_checked(resets, parse, f"What a resets in {self._where} returned")
+        return lambda message: with_resets(choose(message))
 
     def _cost(self, value: Any) -> float:
         try:
@@ -251,11 +251,14 @@ class RateDemand(Demand):
     def __init__(self, options: Options) -> None:
         super().__init__(options, "rate_limit_release")
         name, read_key = options.actor.actor_name, partial(options.key, "rate_limit")
-        where = f"the rate_limit of actor {name!r}"
-        claims = RateClaims(options.parameters, options.settings, where, read_key, waits=self.may_wait)
-        options.compiled("rate_limit", lambda value: claims.compile(value, actor_scope(name)))
-        self._claims, self.key_patterns, self.limiter_names = claims.of, claims.key_patterns, claims.limiter_names
-        self.declared = claims.declared
+
+        def compile(value: Limits | Callable[..., Any]) -> RateClaims:
+            scope, where = actor_scope(name), f"the rate_limit of actor {name!r}"
+            return RateClaims(value, scope, options.parameters, options.settings, where, read_key, waits=self.may_wait)
+
+        claims = options.compiled("rate_limit", compile)
+        self._claims, self.key_patterns, self.declared = claims.of, claims.key_patterns, claims.declared
+        self.limiter_names = claims.limiter_names
 
     def claims(self, message: MessageProxy) -> list[Claim]:
         return self._claims(message)
