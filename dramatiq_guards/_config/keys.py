@@ -125,6 +125,7 @@ def one_line(text: str) -> str:
 
 
 def actor_scope(actor_name: str) -> str:
+    """A scope is how all the keys of one actor or limiter start. A limiter's is its name."""
     return "@" + printable(actor_name).replace(":", "\\:").replace("~", "\\~")
 
 

@@ -20,7 +20,7 @@ def holder_count_from_callable(value: Any) -> int:
 
 
 class Overlap:
-    """One lock of ``overlap_key``, with its own ``limit`` and ``shared``.
+    """One lock of ``overlap_key``, with settings of its own.
 
     Parameters:
       key: A template or a callable. If a callable returns this lock, or a message carries it, the key's value.

@@ -184,7 +184,7 @@ MESSAGE_OPTIONS = frozenset(
         "retry_until",
     }
 )
-#: The message option that holds the guards' own notes.
+#: The message option in which the guards keep what they must remember of a message. Its value is the *note*.
 NOTE = "guards"
 
 #: The keywords that are not defaults of options.

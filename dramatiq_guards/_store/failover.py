@@ -83,7 +83,8 @@ class ClusterPrimary(Primary):
 class _Opinion(NamedTuple):
     """One Sentinel's."""
 
-    epoch: int
+    #: Sentinel's ``config-epoch``, which each failover raises.
+    version: int
     primary: Server
     #: The server that it is replacing.
     outgoing: Server | None
@@ -122,7 +123,7 @@ class SentinelPrimary(Primary):
                 failure = f" {error}"
         if not opinions:
             raise MasterNotFoundError(f"No Sentinel names a primary for {pool.service_name!r}.{failure}")
-        primary = max(opinions, key=lambda opinion: opinion.epoch).primary
+        primary = max(opinions, key=lambda opinion: opinion.version).primary
         if any(opinion.outgoing == primary for opinion in opinions):
             return None
         return getattr(pool.sentinel_manager, "_force_master_ip", None) or primary[0], primary[1]

@@ -1,6 +1,5 @@
 """The guard for locks: which ones a message needs, and how many may hold each."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,7 +8,7 @@ from dramatiq import MessageProxy
 from ..._config.errors import ConfigurationError
 from ..._config.keys import KeyPattern, actor_scope, scoped_key, shared_key
 from ..._config.locks import Overlap, check_lock_count, holder_count_from_callable
-from ..._config.parameters import Reader, checked
+from ..._config.parameters import Reader
 from ..._config.policies import WAIT
 from ..._config.settings import Options
 from ..._lines.claims import Claim

@@ -4,15 +4,15 @@ docs/unique.md tells how, sends.lua describes what the store keeps, and collapsi
 """
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 from dramatiq import Message, MessageProxy
-from msgspec import Struct, field
+from msgspec import Struct
 
 from ..._config import values
 from ..._config.errors import ConfigurationError
-from ..._config.events import EventKind, logger
+from ..._config.events import logger
 from ..._config.keys import KeyPattern, actor_scope, printable, scoped_key
 from ..._config.parameters import Reader
 from ..._config.schema import NOTE
@@ -38,8 +38,8 @@ class Send(Struct, frozen=True, omit_defaults=True):
     """A send's place among those of its key."""
 
     number: int
-    #: Only the numbers of one series are sure to be in order.
-    series: int = field(name="era")
+    #: Names a series of numbers. Only those of one series are sure to be in order.
+    era: int
     #: By the store's clock: when it is due if it has a delay, and otherwise when its burst began.
     since: int
     #: Whether its message was enqueued again, and so has the number of its first send.
