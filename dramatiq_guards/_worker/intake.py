@@ -10,7 +10,7 @@ from typing import Any
 
 from dramatiq import Actor, MessageProxy
 
-from .._config.errors import StoreError
+from .._config.events import logger
 from .._dramatiq.adapters import needs_hooks_on_arrival, show_as_delayed
 from .._dramatiq.brokers import resend_all
 from .._dramatiq.note import OF_ONE_WAIT, Note, note_of
@@ -70,34 +70,39 @@ def _plain_job(runtime: Runtime, plan: Plan, message: MessageProxy) -> Job | Non
 def _join(runtime: Runtime, offered: list[tuple[MessageProxy, Job]]) -> list[MessageProxy]:
     """Returns those that have joined."""
     jobs = [job for _, job in offered]
-    arrivals = [job.arrival(costs_attempt=True) for job in jobs]
-    for arrival in arrivals:
-        arrival.if_blocked = True
-    needs, bodies = [job.needs for job in jobs], [job.message.encode() for job in jobs]
     try:
+        arrivals = [job.arrival(costs_attempt=True) for job in jobs]
+        for arrival in arrivals:
+            arrival.if_blocked = True
+        needs, bodies = [job.needs for job in jobs], [job.message.encode() for job in jobs]
         replies = runtime.store.join(arrivals, needs, bodies, runtime.served_addresses())
-    except StoreError:
+    except Exception:
+        # A thread meets the same error, and knows what to do.
         for message, job in offered:
             job.name_origin_in(message.options)
         return []
     joined = {job: reply for job, reply in zip(jobs, replies, strict=True) if reply.ticket is not None}
     runtime.crowded -= {job.message.actor_name for job in jobs}
     runtime.crowded |= {job.message.actor_name for job, reply in joined.items() if reply.blocked}
-    _see_off(runtime, joined)
+    try:
+        _see_off(runtime, joined)
+    except Exception:
+        # The store has them. If threads got them too, they would run twice.
+        logger.exception("Messages were put in line, but what follows from that has failed.")
     return [message for message, job in offered if job in joined]
 
 
 def _see_off(runtime: Runtime, joined: dict[Job, Joined]) -> None:
+    for address in {job.route.address for job in joined}:
+        runtime.learn_due(address, math.inf)
+    for job, reply in joined.items():
+        if reply.blocked:
+            job.report_blocks(reply.blocked)
+            job.report("released", reply.blocked[0], delay=reply.expected_wait)
     if runtime.waits_in_broker:
         copies = []
         for job, reply in joined.items():
             message = job.next_message(Note(ticket=reply.ticket or 0), costs_attempt=bool(reply.blocked))
             copies.append(job.safety_copy(message, reply.expected_wait))
         resend_all(runtime.broker, copies)
-    for address in {job.route.address for job in joined}:
-        runtime.learn_due(address, math.inf)
     show_as_delayed(runtime.broker, [job.message.message_id for job in joined])
-    for job, reply in joined.items():
-        if reply.blocked:
-            job.report_blocks(reply.blocked)
-            job.report("released", reply.blocked[0], delay=reply.expected_wait)
