@@ -5,8 +5,10 @@ from types import SimpleNamespace
 
 import dramatiq
 import pytest
+from conftest import App
 from dramatiq.brokers.redis import RedisBroker
 from dramatiq.errors import ConnectionClosed
+from dramatiq.middleware import MiddlewareError
 from support import wait_until
 
 from dramatiq_guards._copies.keeper import Copies
@@ -85,6 +87,39 @@ def test_a_finished_message_is_not_repeated_if_the_store_is_lost_before_its_keep
     waiting.client.delete(*waiting.client.keys("{dramatiq-guards}*"))
     wait_until(lambda: not waiting.copies())
     assert waiting.runs_so_far() == ["job"]
+
+
+def test_a_message_that_comes_back_as_its_copy_stores_its_result(on_redis, redis_server):
+    app, client = on_redis(waiting="broker"), redis_server.client
+    job = dramatiq.actor(lambda: 7, actor_name="job", rate_limit="9/s", store_results=True)
+    app.control.pause("@job")
+    app.work()
+    message = job.send()
+    wait_until(lambda: any(b"keeper" in record for record in client.hvals(WAITERS)))
+    client.delete(*client.keys("{dramatiq-guards}*"))
+    assert message.get_result(block=True, timeout=15_000) == 7
+
+
+def test_a_backlog_runs_once_if_the_broker_refuses_a_copy(stub, cleanup):
+    class Refusing(dramatiq.Middleware):
+        def before_enqueue(self, broker, message, delay):
+            if delay and message.args == (5,):
+                raise MiddlewareError("It is too large.")
+
+    app, ran = App(stub, cleanup), []
+    stub.add_middleware(Refusing())
+    job = dramatiq.actor(lambda number: ran.append(number), actor_name="job", rate_limit="99/s")
+    app.control.pause("@job")
+    app.work(threads=1)
+    job.send(0)
+    wait_until(lambda: app.count("released"))
+    for number in range(1, 8):
+        job.send(number)
+    wait_until(lambda: not stub.queues["default"].qsize() and app.control.count() >= 8)
+    app.control.resume("@job")
+    wait_until(lambda: not app.control.count())
+    app.stop()
+    assert sorted(ran) == list(range(8))
 
 
 class RabbitLikeConsumer(dramatiq.Consumer):

@@ -4,7 +4,7 @@ from unittest.mock import Mock
 
 import dramatiq
 import pytest
-from dramatiq.middleware import CurrentMessage
+from dramatiq.middleware import CurrentMessage, MiddlewareError, Shutdown
 from support import endpoints, wait_until
 from support.proxy import Proxy
 
@@ -198,6 +198,102 @@ def test_a_message_that_was_sent_before_the_option_keeps_the_front_too(on_redis)
     job.send("a", 1)
     wait_until(lambda: "a1" in ran)
     assert ran == ["a0", "a0", "a1"]
+
+
+@pytest.mark.parametrize("option", ["overlap_key", "wait_priority"])
+def test_a_message_keeps_the_front_while_a_callable_fails_in_the_worker(start, option):
+    guards, ran, is_down = start(), [], False
+
+    def look_up():
+        if is_down:
+            raise OSError
+        return 1
+
+    job = ordered(ran, **{option: look_up})
+    job.send_with_options(args=("a", 0), delay=1000), job.send_with_options(args=("a", 1), delay=2000)
+    is_down = True
+    guards.travel("1s")
+    is_down = False
+    guards.travel("5min")
+    assert ran == ["a0", "a1"]
+
+
+@pytest.mark.parametrize("place", [0, 99], ids=["before the guards", "after them"])
+def test_a_message_keeps_the_front_when_a_hook_fails_it(start, place):
+    guards, ran, errors = start(), [], [Shutdown(), MiddlewareError("Not now.")]
+
+    class Failing(dramatiq.Middleware):
+        def before_process_message(self, broker, message):
+            if errors and message.args == ("a", 0):
+                raise errors.pop()
+
+    guards.broker.middleware.insert(place, Failing())
+    job = ordered(ran)
+    job.send("a", 0), job.send("a", 1)
+    guards.travel("5min")
+    assert ran == ["a0", "a1"]
+
+
+@pytest.mark.parametrize("options", [{"overlap_key": True, "overlap_ordered": True}, {"unique_key": True}], ids=str)
+def test_a_message_that_a_hook_always_fails_runs_out_of_retries(start, options):
+    guards, tries = start(), []
+
+    class Failing(dramatiq.Middleware):
+        def before_process_message(self, broker, message):
+            tries.append(message.message_id)
+            raise MiddlewareError("Never.")
+
+    guards.broker.middleware.insert(0, Failing())
+    dramatiq.actor(lambda: None, max_retries=2, **options).send()
+    guards.travel("5min")
+    assert (len(tries), len(guards.broker.dead_letters)) == (3, 1)
+
+
+def test_a_message_that_cannot_be_read_keeps_the_front(start, cleanup):
+    class Picky(dramatiq.JSONEncoder):
+        unreadable = b"no message has this"
+
+        def decode(self, data):
+            return super().decode(b"?" if self.unreadable in data else data)
+
+    cleanup.callback(dramatiq.set_encoder, dramatiq.get_encoder())
+    dramatiq.set_encoder(encoder := Picky())
+    guards, ran = start(waiting="store"), []
+    job = ordered(ran)
+    first, _ = job.send_with_options(args=("a", 0), delay=1000), job.send("a", 1)
+    encoder.unreadable = first.message_id.encode()
+    guards.travel("2s")
+    del encoder.unreadable
+    guards.travel("6min")
+    assert ran == ["a0", "a1"]
+
+
+def test_a_message_that_the_broker_delivers_twice_keeps_its_place(on_redis):
+    app, ran = on_redis(), []
+    job = ordered(ran)
+    app.control.pause("@job:a")
+    sent = job.message("a", 0).copy(options={"redis_message_id": "the same"})
+    app.work(threads=1)
+    for number in (1, 2):
+        app.broker.do_enqueue("default", "the same", sent.encode())
+        wait_until(lambda: not app.broker.client.exists("dramatiq:default.msgs"))
+        job.send("a", number)
+    app.control.resume("@job:a")
+    wait_until(lambda: len(ran) == 3)
+    assert ran == ["a0", "a1", "a2"]
+
+
+@pytest.mark.newest_only
+def test_safety_copies_bring_the_order_back_when_the_store_has_lost_its_data(on_redis, redis_server):
+    app, ran, client = on_redis(waiting="broker"), [], redis_server.client
+    job = ordered(ran)
+    job.send_with_options(args=("a", 0), delay=5000)
+    for number in range(1, 20):
+        job.send("a", number)
+    client.delete(*client.keys("{dramatiq-guards}*"))
+    app.work()
+    wait_until(lambda: len(ran) == 20)
+    assert ran == [f"a{number}" for number in range(20)]
 
 
 @pytest.mark.newest_only

@@ -152,7 +152,7 @@ class Copies(Background):
             self._spent_early.popitem(last=False)
 
     def _ask(self) -> None:
-        batch = {self._to_ask.popleft() for _ in range(min(len(self._to_ask), _COPIES_A_SCRIPT))}
+        batch = dict.fromkeys(self._to_ask.popleft() for _ in range(min(len(self._to_ask), _COPIES_A_SCRIPT)))
         origins = [origin for origin in batch if origin in self._kept]
         discarded = self._discarded[: 10 * _COPIES_A_SCRIPT]
         if not (origins or discarded):
@@ -204,6 +204,9 @@ class Copies(Background):
         # It will have a new waiter and a new copy.
         note.pop("id", None)
         delay = max(note.pop("wakes_at", 0) - _now(), 0)
+        if delay and "ticket" in note:
+            # It has a place to keep in an order, which it can do only in the store.
+            note["remaining"], delay = delay, 0
         resend(self._broker, with_note(message, note), delay)
         if is_copy:
             # Should the acknowledgement fail, the store must not have it sent again.

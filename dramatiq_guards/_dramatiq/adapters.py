@@ -68,7 +68,10 @@ def _after_the_locks(middleware: Any, hook: Callable[..., None], current: Curren
         return not (options.keys().isdisjoint(CALLBACKS) and of_actor.keys().isdisjoint(CALLBACKS))
 
     def postponing(broker: Broker, message: MessageProxy, **ending: Any) -> None:
-        if (delivery := current()) and delivery.has_locks and goes_on(broker, message):
+        if (delivery := current()) and delivery.will_come_back and isinstance(middleware, Results):
+            # The message is not done, so it has no result yet.
+            return
+        if delivery and delivery.has_locks and goes_on(broker, message):
             delivery.postpone(partial(hook, broker, message, **ending))
         else:
             hook(broker, message, **ending)
@@ -103,8 +106,8 @@ def _let_late_ticks_run(periodiq: Any) -> None:
 
 
 def needs_hooks_on_arrival(message: MessageProxy) -> bool:
-    """periodiq must see whether a tick has come late, before it waits."""
-    return "scheduled_at" in message.options
+    """periodiq must see whether a tick has come late, before it waits. And Dramatiq holds a message until its eta."""
+    return "scheduled_at" in message.options or "eta" in message.options
 
 
 def show_as_delayed(broker: Broker, ids: Sequence[str]) -> None:

@@ -71,5 +71,9 @@ def is_consumer_thread() -> bool:
     return type(threading.current_thread()).__name__.endswith("ConsumerThread")
 
 
+def is_worker_thread() -> bool:
+    return type(threading.current_thread()).__name__.endswith("WorkerThread")
+
+
 def filter_worker_log(is_worth_logging: Callable[[logging.LogRecord], bool]) -> None:
     logging.getLogger("dramatiq.worker.WorkerThread").addFilter(is_worth_logging)

@@ -40,11 +40,18 @@ end
 local function join(arrival, body)
   local taken = waiters.find(arrival)
   local is_ours = taken and taken.lease and taken.lease.token == arrival.taken_with
-  -- Its lease has lapsed, so it is back in its place or in another thread's hands.
-  if arrival.taken_with and not is_ours and (taken or not arrival.needs) then return {} end
+  -- Its lease has lapsed, or it was delivered twice. So it is in its place, or in another thread's hands.
+  if arrival.taken_with and not is_ours and (taken or not arrival.needs) then
+    return {ticket = taken and taken.ticket}
+  end
   if is_ours and arrival.unused then require('grants').undo(taken) end
   local waiter = waiters.receive(arrival, body)
-  if arrival.sleep then waiters.sleep(waiter, arrival.sleep_key, now + arrival.sleep) else waiters.line_up(waiter) end
+  if arrival.sleep then
+    local needs = records.needs_of(waiter)
+    waiters.sleep(waiter, arrival.sleep_key or needs.orders[1] or needs.claims[1].key, now + arrival.sleep)
+  else
+    waiters.line_up(waiter)
+  end
   return {ticket = waiter.ticket}
 end
 

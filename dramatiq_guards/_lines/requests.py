@@ -36,10 +36,10 @@ class Arrival(Request):
 
     #: Whether it is left to a thread if nothing blocks it.
     if_blocked: bool = False
-    #: To keep it in no line for a time, under the key that operators see.
+    #: To keep it in no line for a time, under the key that operators see. By default that is its first lock.
     sleep: int | None = None
     sleep_key: str | None = None
-    #: For a taken waiter: it stays as it is if this token no longer has it.
+    #: If it has a waiter that this token has not taken, that stays as it is.
     taken_with: str | None = None
     #: Whether its actor never ran, so that it gives back what it was granted.
     unused: bool = False

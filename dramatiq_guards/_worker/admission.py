@@ -16,7 +16,7 @@ from .._lines.store import Start
 from . import outcomes
 from .job import Job, first_of_each_kind
 from .line import TakenMessage
-from .ordered import first_lock
+from .ordered import has_order, join_on_arrival
 from .outcomes import Drop, Fail, Outcome, Release, Wait
 
 #: How long a message stays away from a key whose state is damaged, or a script that fails on it.
@@ -25,7 +25,7 @@ _DAMAGE_DELAY = 10_000
 
 def admit(job: Job) -> Outcome | None:
     """Returns nothing once every claim is taken, and otherwise what ends this delivery."""
-    if job.remaining:
+    if job.remaining and not (job.plan.is_ordered and job.ticket is not None):
         # A long delay goes through the broker in parts, and this was not the last (see `resend`).
         next_message = job.next_message(Note(paid=job.has_paid), costs_attempt=False)
         return Release(None, next_message, job.remaining, is_release=False)
@@ -79,10 +79,8 @@ def _ask(job: Job) -> Outcome | None:
     if error := job.runtime.store.health.error:
         # Only the heartbeat tries a store that is down, so that threads do not each wait for a timeout.
         raise StoreError(*error.args)
-    if not job.taken and first_lock(job):
-        # It has come through the broker. Only a waiter keeps its place through a failure.
-        (joined,) = job.runtime.store.join([job.arrival(costs_attempt=False)], [job.needs], [job.message.encode()])
-        return Wait(None, joined.ticket or 0, None, is_release=False, costs_attempt=False)
+    if not job.taken and has_order(job):
+        return join_on_arrival(job)
     if job.message.actor_name in job.runtime.crowded or job.taken or job.ticket or _is_unique(job):
         return _start_or_wait(job)
     return None if _start(job) else _start_or_wait(job)

@@ -138,9 +138,6 @@ class Delivery:
             if outcome.error is exception:
                 raise exception
             raise outcome.error from exception
-        if not isinstance(outcome, Drop):
-            # The message is not done, so it has no result yet.
-            job.options["store_results"] = False
         raise exception or SkipMessage("Sent away by a guard.")
 
     # While other middleware's hooks run.
@@ -236,10 +233,10 @@ def hand_over(broker: Broker, job: Job, outcome: Outcome) -> None:
     elif isinstance(outcome, Wait):
         message = job.next_message(Note(ticket=outcome.ticket), costs_attempt=outcome.costs_attempt)
         _leave_in_store(broker, job, message, outcome.expected_wait)
-    elif job.taken and isinstance(outcome, Release) and (lock := ordered.first_lock(job)):
-        ordered.keep_place(job, lock, outcome.next_message, outcome.delay)
-    elif job.taken and isinstance(outcome, Retried) and (lock := ordered.first_lock(job)):
-        outcome.context.run(ordered.retry_in_place, broker, job, lock, outcome.next_message, outcome.delay)
+    elif isinstance(outcome, Release) and ordered.keeps_place(job):
+        ordered.keep_place(job, outcome.next_message, outcome.delay)
+    elif isinstance(outcome, Retried) and ordered.keeps_place(job):
+        outcome.context.run(ordered.retry_in_place, broker, job, outcome.next_message, outcome.delay)
     elif isinstance(outcome, Release):
         if _sleep_in_store(job, outcome):
             note = note_of(outcome.next_message.options) | Note(wakes_at=int(time.time() * 1000) + outcome.delay)

@@ -83,9 +83,10 @@ class Job:
         self.plan = plan = self.plan.for_message(self.options)
         if plan.has_deadline:
             self.attempts.deadline = plan.deadline(self.message)
-        self.claims = plan.claims(self.message)
+        claims = plan.claims(self.message)
         if plan.is_ranked:
-            self._needs = plan.needs(self.message, self.claims, self.route)
+            self._needs = plan.needs(self.message, claims, self.route)
+        self.claims = claims
 
     def claim_of(self, kind: str) -> Claim | None:
         """For a guard that makes at most one."""

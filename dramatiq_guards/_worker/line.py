@@ -201,6 +201,7 @@ class Line:
             if message is None:
                 logger.error("Waiting message %r cannot be decoded. It is set aside in the store.", taken.id)
                 arrival = Arrival(taken.id, taken.origin, free=taken.free, taken_with=taken.token, unused=True)
+                arrival.ticket, arrival.first_waited = taken.ticket, taken.first_waited
                 arrival.sleep, arrival.sleep_key = _UNREADABLE_RETRY, UNREADABLE.key("messages")
                 self._heartbeat.insist(partial(self.store.join, [arrival], [], [taken.body]))
             elif message.actor_name in actors:

@@ -15,14 +15,16 @@ from .._dramatiq.sending import resend
 from .._guards.kinds import LOCK
 from .._lines.requests import Arrival
 from .job import Job
+from .outcomes import Wait
 from .plan import Plan
 from .runtime import Runtime
 
+#: Waiters that the store has lost come back from the broker in any order. Each waits so many milliseconds for the rest.
+_GATHER = 2000
 
-def first_lock(job: Job) -> str | None:
-    """Nothing if the message keeps no order."""
-    lock = job.claim_of(LOCK.name) if job.plan.is_ordered else None
-    return lock.key if lock else None
+
+def has_order(job: Job) -> bool:
+    return job.plan.is_ordered and job.claim_of(LOCK.name) is not None
 
 
 def send_in_order(runtime: Runtime, plan: Plan, message: Message[Any], delay: int | None, *, may_raise: bool) -> bool:
@@ -36,9 +38,9 @@ def send_in_order(runtime: Runtime, plan: Plan, message: Message[Any], delay: in
         if may_raise:
             raise
         return False
-    if not (lock := first_lock(job)):
+    if not has_order(job):
         return False
-    broker, arrival = runtime.broker, _arrival(job, lock, delay)
+    broker, arrival = runtime.broker, _arrival(job, delay)
     broker.emit_before("enqueue", message, delay)
     body = message.copy(options={"attempts": job.attempts.number})
     try:
@@ -57,22 +59,40 @@ def send_in_order(runtime: Runtime, plan: Plan, message: Message[Any], delay: in
     return True
 
 
-def keep_place(job: Job, lock: str, message: Message[Any], delay: int | None) -> None:
+def join_on_arrival(job: Job) -> Wait:
+    """For a message that has come through the broker. Only a waiter keeps its place through a failure."""
+    arrival = _arrival(job, None if job.ticket is None else max(job.remaining, _GATHER))
+    # If the broker has delivered it twice, its waiter stays as it is.
+    arrival.taken_with = job.token
+    (joined,) = job.runtime.store.join([arrival], [job.needs], [job.message.encode()])
+    if job.remaining:
+        job.note["wakes_at"] = job.attempts.now() + job.remaining
+    return Wait(None, joined.ticket or 0, None, is_release=False, costs_attempt=False)
+
+
+def keeps_place(job: Job) -> bool:
+    """Whether it waits again where it is. A job has no claims if a callable or a hook has raised."""
+    return bool(job.taken and job.plan.is_ordered and (has_order(job) or not job.claims))
+
+
+def keep_place(job: Job, message: Message[Any], delay: int | None) -> None:
     """Have a taken waiter sleep at the front of its key. If the store is down, it returns when its lease has ended."""
     assert job.taken
-    arrival, job.taken.stays_in_store = _arrival(job, lock, delay), True
+    arrival, job.taken.stays_in_store = _arrival(job, delay), True
     arrival.taken_with, arrival.unused = job.token, not job.taken.has_run
+    if not job.claims:
+        arrival.needs = None
     job.runtime.heartbeat.insist(partial(job.runtime.store.join, [arrival], [job.needs], [message.encode()]))
 
 
-def retry_in_place(broker: Broker, job: Job, lock: str, message: Message[Any], delay: int | None) -> None:
+def retry_in_place(broker: Broker, job: Job, message: Message[Any], delay: int | None) -> None:
     broker.emit_before("enqueue", message, delay)
-    keep_place(job, lock, message, delay)
+    keep_place(job, message, delay)
     broker.emit_after("enqueue", message, delay)
 
 
-def _arrival(job: Job, lock: str, delay: int | None) -> Arrival:
+def _arrival(job: Job, delay: int | None) -> Arrival:
     arrival = job.arrival(costs_attempt=False)
     if delay and delay > 0:
-        arrival.sleep, arrival.sleep_key = int(delay), lock
+        arrival.sleep = int(delay)
     return arrival

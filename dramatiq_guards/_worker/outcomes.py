@@ -124,6 +124,8 @@ def postponed(job: Job, delay: int = 0, key: str | None = None) -> Release:
         note["id"] = job.origin
     if job.ticket is not None:
         note["ticket"] = job.ticket
+    if job.remaining:
+        note["remaining"] = job.remaining
     return Release(key, job.next_message(note, costs_attempt=False), delay, is_release=False)
 
 

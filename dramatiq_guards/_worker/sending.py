@@ -8,18 +8,19 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from dramatiq import Broker, Message
+from dramatiq import Broker, Message, MessageProxy
 
 from .._config.message_options import encode_for_sending, prepare_for_sending
 from .._config.schema import MESSAGE_OPTIONS, NOTE
 from .._dramatiq.consumers import LineMessage
 from .._dramatiq.note import Note, note_of
 from .._dramatiq.sending import is_resending
-from .._dramatiq.worker import is_consumer_thread
+from .._dramatiq.worker import is_consumer_thread, is_worker_thread
 from .._store.runner import FORMAT
 from .delivery import Delivery, Phase, current
 from .gate import Gate
-from .ordered import send_in_order
+from .job import Job
+from .ordered import keeps_place, retry_in_place, send_in_order
 from .plan import Plan
 
 _WRAPPED = "_enqueue_is_guarded"
@@ -45,6 +46,8 @@ def wrap_enqueue(broker: Broker, gate_of: Callable[[Broker], Gate | None]) -> bo
             if isinstance(delivery.message, LineMessage):
                 delivery.message.note_send()
         if not is_resending() and (gate := gate_of(broker)):
+            if isinstance(message, MessageProxy) and _is_before_actor(delivery):
+                return _retry_early(gate, message, delay) or send(message, *args, **keywords)
             # The sender may use its message again.
             message = message.copy()
             plan = prepare(gate, message, int(delay or 0))
@@ -56,6 +59,24 @@ def wrap_enqueue(broker: Broker, gate_of: Callable[[Broker], Gate | None]) -> bo
 
     attributes.update({"enqueue": enqueue, _WRAPPED: True})
     return True
+
+
+def _is_before_actor(delivery: Delivery | None) -> bool:
+    """A hook that fails may keep the gate's from being called."""
+    return delivery.phase is Phase.RECEIVED if delivery else is_worker_thread()
+
+
+def _retry_early(gate: Gate, message: MessageProxy, delay: int | None) -> Message[Any] | None:
+    """A hook has failed, and ``Retries`` sends the message back. Returns nothing if it is to go to the broker."""
+    if not isinstance(message, LineMessage):
+        return None
+    job = Job(gate.runtime, gate.plan_for(gate.broker.get_actor(message.actor_name)), message)
+    if not keeps_place(job):
+        message.note_send()
+        return None
+    retry: Message[Any] = message.copy()
+    retry_in_place(gate.broker, job, retry, delay)
+    return retry
 
 
 def _is_notice_of_failure(message: Message[Any], delivery: Delivery) -> bool:
