@@ -1,5 +1,6 @@
 """Safety copies, when the broker loses an acknowledgement, drops a connection, or delivers a copy again."""
 
+import threading
 import uuid
 from types import SimpleNamespace
 
@@ -120,6 +121,24 @@ def test_a_backlog_runs_once_if_the_broker_refuses_a_copy(stub, cleanup):
     wait_until(lambda: not app.control.count())
     app.stop()
     assert sorted(ran) == list(range(8))
+
+
+def test_a_worker_that_stops_gives_back_all_that_it_has_fetched(on_redis, redis_server):
+    app, has_fetched = on_redis(waiting="broker"), threading.Event()
+
+    class Slow(dramatiq.Middleware):
+        def before_delay_message(self, broker, message):
+            has_fetched.set()
+            wait_until(lambda: not threading.current_thread().running)
+
+    app.broker.add_middleware(Slow())
+    job = dramatiq.actor(lambda: None, actor_name="job")
+    for _ in range(5):
+        job.send_with_options(delay=60_000)
+    app.work()
+    assert has_fetched.wait(30)
+    app.stop()
+    assert redis_server.client.llen(f"dramatiq:{DELAY_QUEUE}") == 5
 
 
 class RabbitLikeConsumer(dramatiq.Consumer):

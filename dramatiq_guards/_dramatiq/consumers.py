@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 from dramatiq import Broker, Consumer, MessageProxy
 from dramatiq.brokers.stub import StubBroker
 from dramatiq.common import q_name
+from dramatiq.errors import DecodeError
 
 from .._config.events import logger
 from .brokers import DEAD, RETRY_SECONDS, ack_all, consume_all, dead_letter, flush_acknowledgements, prefetched
@@ -114,6 +115,10 @@ class GuardedConsumer(Consumer):
 
     def close(self) -> None:
         self._keeper.let_go(self._consumer)
+        # Dramatiq's Redis consumer would forget what it has fetched, and safety copies make that much more.
+        with suppress(DecodeError, *broker_errors()):
+            while getattr(self._consumer, "message_cache", None) and (message := next(self._consumer)):
+                self._read_ahead.append(message)
         if self._read_ahead:
             with suppress(*broker_errors()):
                 self._consumer.requeue(list(self._read_ahead))
