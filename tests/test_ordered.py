@@ -249,6 +249,18 @@ def test_a_message_that_a_hook_always_fails_runs_out_of_retries(start, options):
     assert (len(tries), len(guards.broker.dead_letters)) == (3, 1)
 
 
+def test_the_order_holds_when_the_key_changes_under_a_backlog(start):
+    guards, ran, name = start(), [], "old"
+    job = ordered(ran, overlap_key=lambda: name, rate_limit="9/s")
+    guards.control.pause("@job", guard="rate")
+    job.send("a", 0), job.send_with_options(args=("a", 1), delay=60_000), job.send("a", 2)
+    name = "new"
+    guards.travel("20s")
+    guards.control.resume("@job", guard="rate")
+    guards.travel("2min")
+    assert ran == ["a0", "a1", "a2"]
+
+
 def test_a_message_that_cannot_be_read_keeps_the_front(start, cleanup):
     class Picky(dramatiq.JSONEncoder):
         unreadable = b"no message has this"

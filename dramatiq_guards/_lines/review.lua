@@ -29,7 +29,11 @@ local function add_followers(names, waiter, needs)
     names[name] = true
   end
   for _, key in ipairs(needs.orders) do
-    for _, name in ipairs(require('orders').after(waiter, needs, key, FOLLOWERS)) do names[name] = true end
+    for _, name in ipairs(require('orders').after(waiter, needs, key, FOLLOWERS)) do
+      -- One that sleeps is not reviewed. If those behind it moved to another key, they would pass it.
+      if needs.ordered and records.waiters.get(name).state == 'asleep' then break end
+      names[name] = true
+    end
   end
 end
 
