@@ -265,3 +265,49 @@ def test_djangos_admin_shows_a_message_as_done_when_it_overtakes_its_own_release
     assert workers.python("-m", "django", "migrate").returncode == 0
     done = workers.python("-c", OVERTAKEN)
     assert done.stdout.split() == ["done", "done"], done.stderr
+
+
+WITH_A_DATABASE = """
+import threading, django
+django.setup()
+import dramatiq
+from django.db import connection
+from django_dramatiq.models import Task
+from dramatiq_guards import Control
+from support import wait_until
+
+broker, plan, ran = dramatiq.get_broker(), "1/hour", []
+
+@dramatiq.actor(overlap_key=True, overlap_ordered=True)
+def in_order(): ...
+
+message = in_order.send()
+Control(broker).purge(ids=message.message_id)
+print(Task.tasks.get(id=message.message_id).status)
+
+def look_up():
+    global plan
+    Task.tasks.count()
+    if plan == "1/hour" and threading.current_thread().name.endswith("review"):
+        # The database drops this thread's connection, and then the plan changes.
+        connection.connection.close()
+        plan = "100/hour"
+        return "1/hour"
+    return plan
+
+job = dramatiq.actor(lambda: ran.append(1), actor_name="job", rate_limit=look_up)
+job.send(), job.send()
+worker = dramatiq.Worker(broker, worker_threads=1, worker_timeout=20)
+worker.start()
+wait_until(lambda: len(ran) == 2, timeout=20)
+worker.stop()
+"""
+
+
+@pytest.mark.newest_only
+def test_django_shows_a_purged_ordered_message_as_skipped_and_a_review_outlives_its_connection(fleet):
+    workers = fleet("", DJANGO_SETTINGS_MODULE="settings", DRAMATIQ_GUARDS_LIMIT_BILLING="100/s")
+    workers.environment["PYTHONPATH"] += os.pathsep + str(Path(__file__).with_name("django_project"))
+    assert workers.python("-m", "django", "migrate").returncode == 0
+    done = workers.python("-c", WITH_A_DATABASE)
+    assert (done.stdout.split(), done.returncode) == (["skipped"], 0), done.stderr

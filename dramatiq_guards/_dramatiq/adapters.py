@@ -10,7 +10,7 @@ from dramatiq.middleware import Callbacks, GroupCallbacks, Pipelines, Retries
 from dramatiq.results import Results
 
 from .._config.keys import UUID_TEXT
-from .neighbours import CALLBACKS, middleware_from
+from .neighbours import CALLBACKS, close_old_connections, middleware_from
 from .sending import is_resending
 
 #: Set on a middleware whose hooks have been wrapped.
@@ -113,8 +113,7 @@ def needs_hooks_on_arrival(message: MessageProxy) -> bool:
 def show_as_delayed(broker: Broker, ids: Sequence[str]) -> None:
     """For Django's admin, which has not seen that these messages were put in line."""
     if ids and middleware_from(broker, "django_dramatiq.middleware", "AdminMiddleware"):
-        # Nothing else closes the connection of a consumer's thread when it has grown old.
-        sys.modules["django.db"].close_old_connections()
+        close_old_connections()
         _mark_as_delayed([id for id in ids if UUID_TEXT.fullmatch(id)], "enqueued")
 
 

@@ -42,7 +42,15 @@ def show_as_purged(broker: Broker, ids: Sequence[str]) -> None:
 
     # The admin knows a message only by an id that is a UUID.
     tasks = Task.tasks.using(DATABASE_LABEL).filter(id__in=[id for id in ids if UUID_TEXT.fullmatch(id)])
-    tasks.filter(status=Task.STATUS_DELAYED).update(status=Task.STATUS_SKIPPED, updated_at=now())
+    # An ordered message waits from its send on, and no worker has marked it as delayed.
+    waiting = tasks.filter(status__in=[Task.STATUS_DELAYED, Task.STATUS_ENQUEUED])
+    waiting.update(status=Task.STATUS_SKIPPED, updated_at=now())
+
+
+def close_old_connections() -> None:
+    """For a thread that runs no hooks. Django would go on using a connection that its database has dropped."""
+    if "django_dramatiq.models" in sys.modules:
+        sys.modules["django.db"].close_old_connections()
 
 
 def import_django_actors() -> None:

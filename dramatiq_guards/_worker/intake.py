@@ -13,6 +13,7 @@ from dramatiq import Actor, MessageProxy
 from .._config.events import logger
 from .._dramatiq.adapters import needs_hooks_on_arrival, show_as_delayed
 from .._dramatiq.brokers import resend_all
+from .._dramatiq.neighbours import close_old_connections
 from .._dramatiq.note import OF_ONE_WAIT, Note, note_of
 from .._lines.replies import Joined
 from .admission import too_costly
@@ -52,7 +53,9 @@ def take_in(runtime: Runtime, plan_for: PlanFor, batch: list[MessageProxy]) -> l
 
 
 def _plain_job(runtime: Runtime, plan: Plan, message: MessageProxy) -> Job | None:
-    if needs_hooks_on_arrival(message) or not OF_ONE_WAIT.isdisjoint(note_of(message.options)):
+    if plan.unique or plan.is_ordered or needs_hooks_on_arrival(message):
+        return None
+    if not OF_ONE_WAIT.isdisjoint(note_of(message.options)):
         return None
     # A job writes in its message, and a thread may yet get this one.
     job = Job(runtime, plan, MessageProxy(message.copy()))
@@ -60,9 +63,9 @@ def _plain_job(runtime: Runtime, plan: Plan, message: MessageProxy) -> Job | Non
         job.work_out_claims()
     except Exception:
         # A thread meets the same error, where it counts as the actor's.
+        close_old_connections()
         return None
-    demands = job.plan.demands.values()
-    is_plain = all(demand.always_waits for demand in demands) and not (job.plan.unique or job.plan.is_ordered)
+    is_plain = all(demand.always_waits for demand in job.plan.demands.values()) and not job.plan.is_ordered
     has_attempt = has_attempt_left(job) or not job.claims
     return job if is_plain and has_attempt and not too_costly(job) else None
 

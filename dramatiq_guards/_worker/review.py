@@ -13,6 +13,7 @@ from dramatiq import Actor, Broker, Message, MessageProxy
 
 from .._config.errors import StoreError
 from .._config.events import logger
+from .._dramatiq.neighbours import close_old_connections
 from .._dramatiq.note import decoded
 from .._guards.rate.claim import rules_of
 from .._lines import replies
@@ -122,4 +123,6 @@ class Review(Background):
         except Exception as error:
             # The message keeps what it has. When it is taken, the same error counts as its actor's.
             logger.debug("Message %r could not be reviewed: %s", message.message_id, type(error).__name__)
+            if threading.current_thread() is self._thread:
+                close_old_connections()
             return None
