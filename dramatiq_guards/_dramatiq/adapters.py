@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, Protocol
 
-from dramatiq import Broker, MessageProxy
+from dramatiq import Actor, Broker, MessageProxy
 from dramatiq.middleware import Callbacks, GroupCallbacks, Pipelines, Retries
 from dramatiq.results import Results
 
@@ -18,6 +18,9 @@ _ADAPTED = "_adapted_to_guards"
 
 
 class Delivery(Protocol):
+    actor: Actor[..., Any]
+    options: dict[str, Any]
+
     @property
     def was_sent_away(self) -> bool: ...
 
@@ -61,8 +64,7 @@ def _not_yet_adapted(middleware: list[Any]) -> Iterator[Any]:
 def _after_the_locks(middleware: Any, hook: Callable[..., None], current: Current) -> Any:
     """A next step, a callback or a caller that waits for the result may need the locks of this message."""
 
-    def goes_on(broker: Broker, message: MessageProxy) -> bool:
-        options, of_actor = message.options, broker.get_actor(message.actor_name).options
+    def goes_on(options: dict[str, Any], of_actor: dict[str, Any]) -> bool:
         if isinstance(middleware, Results):
             return bool(options.get("store_results", of_actor.get("store_results", middleware.store_results)))
         return not (options.keys().isdisjoint(CALLBACKS) and of_actor.keys().isdisjoint(CALLBACKS))
@@ -71,7 +73,7 @@ def _after_the_locks(middleware: Any, hook: Callable[..., None], current: Curren
         if (delivery := current()) and delivery.will_come_back and isinstance(middleware, Results):
             # The message is not done, so it has no result yet.
             return
-        if delivery and delivery.has_locks and goes_on(broker, message):
+        if delivery and delivery.has_locks and goes_on(delivery.options, delivery.actor.options):
             delivery.postpone(partial(hook, broker, message, **ending))
         else:
             hook(broker, message, **ending)

@@ -68,10 +68,11 @@ local answer = reply.once(function()
   return result, is_repeatable and not result.taken
 end)
 
+if not input.tokens then return answer end
+
 -- JSON could not carry the messages. A repeated request finds them by its tokens too.
-local bodies, names = {}, {}
-for _, name in ipairs(input.tokens and redis.call('HMGET', require('waiters').TAKEN, unpack(input.tokens)) or {}) do
+local names = {}
+for _, name in ipairs(redis.call('HMGET', require('waiters').TAKEN, unpack(input.tokens))) do
   names[#names + 1] = name or nil
 end
-if names[1] then bodies = redis.call('HMGET', require('records').BODIES, unpack(names)) end
-return {answer, unpack(bodies)}
+return names[1] and {answer, unpack(redis.call('HMGET', require('records').BODIES, unpack(names)))} or answer

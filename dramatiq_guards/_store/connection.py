@@ -21,6 +21,8 @@ REDIS_ERRORS = (redis.RedisError, RedisClusterException, OSError)
 _WORTH_REPEATING = (redis.ConnectionError, redis.ReadOnlyError, MovedError)
 #: A proxy or a NAT may drop a connection that is idle for a minute, and tell neither end.
 _LONGEST_IDLE_SECONDS = 30
+#: The command in Redis's protocol. redis-py would take ten times as long to pack it.
+_EVALSHA = b"*%d\r\n$7\r\nEVALSHA\r\n$40\r\n%b\r\n$1\r\n1\r\n$%d\r\n%b\r\n$%d\r\n%b\r\n$%d\r\n%b\r\n"
 
 
 class Sender:
@@ -51,8 +53,12 @@ class Sender:
         """The arguments are those that request.lua reads."""
         repeated, self._evaluated = self.number == self._evaluated, self.number
         header = b"%b %d %d %b" % (self._name, self.number, repeated, process)
+        words = (6 + len(bodies), script.sha, len(prefix), prefix, len(request), request, len(header), header)
+        packed = _EVALSHA % words
+        if bodies:
+            packed += b"".join([b"$%d\r\n%b\r\n" % (len(body), body) for body in bodies])
         try:
-            self.connection.send_command(b"EVALSHA", script.sha, b"1", prefix, request, header, *bodies)
+            self.connection.send_packed_command([packed], check_health=False)
             return self.connection.read_response(disable_decoding=True)
         except NoScriptError:
             self.connection.send_command(b"EVAL", script.source, b"1", prefix, request, header, *bodies)

@@ -57,9 +57,9 @@ class Runner:
         return _decoded(self._evaluate(command, request, bodies), kind)
 
     def run_for_messages(self, command: str, request: object, kind: type[T], *bodies: bytes) -> tuple[T, list[bytes]]:
-        """For a command that returns encoded messages beside its reply."""
-        answer, *returned = self._evaluate(command, request, bodies)
-        return _decoded(answer, kind), returned
+        """For a command that may return a list, of its reply and some encoded messages."""
+        answer = self._evaluate(command, request, bodies)
+        return (_decoded(answer[0], kind), answer[1:]) if type(answer) is list else (_decoded(answer, kind), [])
 
     def read(self, commands: Sequence[Sequence[object]]) -> list[Any]:
         """Plain commands in one round trip, with their replies undecoded. Others may write between them."""

@@ -56,7 +56,7 @@ def too_costly(job: Job) -> Fail | None:
     for key, _, rule in rules_of(job.claims):
         if rule.cost > rule.capacity:
             error = ConfigurationError(
-                f"A message for actor {job.message.actor_name!r} costs {rule.cost:g}, which can never fit "
+                f"A message for actor {job.actor_name!r} costs {rule.cost:g}, which can never fit "
                 f"the {rule.capacity:,} that {split_key(key)[1]!r} allows. Split the message or raise the limit."
             )
             return Fail(key, error)
@@ -81,16 +81,16 @@ def _ask(job: Job) -> Outcome | None:
         raise StoreError(*error.args)
     if not job.taken and has_order(job):
         return join_on_arrival(job)
-    if job.message.actor_name in job.runtime.crowded or job.taken or job.ticket or _is_unique(job):
+    if job.actor_name in job.runtime.crowded or job.taken or job.ticket or _is_unique(job):
         return _start_or_wait(job)
     return None if _start(job) else _start_or_wait(job)
 
 
 def _start(job: Job) -> bool:
     """The quick request, for a message that is likely to find its claims free."""
-    start = Start(job.token, job.claims, job.plan.time_limit_of(job.message), job.tenant, job.attempts.deadline)
+    start = Start(job.token, job.claims, job.plan.time_limit_of(job.options), job.tenant, job.attempts.deadline)
     if any(claim.needs_finish for claim in job.claims):
-        start.message, start.actor = job.id, printable(job.message.actor_name)
+        start.message, start.actor = job.id, printable(job.actor_name)
     job.note_request()
     grant = job.runtime.store.start(start)
     job.note_answer(grant)
@@ -124,7 +124,7 @@ def _request_admission(job: Job, wait_for: Sequence[str], costs_attempt: bool) -
     runtime, arrival, body = job.runtime, job.arrival(costs_attempt=costs_attempt), job.message.encode()
     job.note_request()
     reply = runtime.store.admit(job.token, arrival, job.needs, runtime.served_addresses(), wait_for, body, _unique(job))
-    (runtime.crowded.discard if reply.grant else runtime.crowded.add)(job.message.actor_name)
+    (runtime.crowded.discard if reply.grant else runtime.crowded.add)(job.actor_name)
     job.note_answer(reply.grant)
     if reply.grant is None:
         job.attempts.sync(reply.now)

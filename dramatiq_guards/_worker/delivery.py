@@ -62,6 +62,8 @@ class Delivery:
     phase = Phase.RECEIVED
     #: A message that no guard concerns has none.
     job: Job | None = None
+    #: The message's, once the hooks before the actor have run.
+    options: dict[str, Any]
     outcome: Outcome | None = None
     #: The actor's exception, if the outcome follows from one.
     _exception: BaseException | None = None
@@ -74,8 +76,8 @@ class Delivery:
 
     def run(self, function: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.phase = Phase.ADMITTING
-        plan, message = self._gate.plan_for(self.actor), self.message
-        if plan.guarded or isinstance(message, TakenMessage) or not _GUARD_OPTIONS.isdisjoint(message.options):
+        plan, self.options = self._gate.plan_for(self.actor), self.message.options
+        if plan.guarded or isinstance(self.message, TakenMessage) or not _GUARD_OPTIONS.isdisjoint(self.options):
             return self._run_guarded(self._take_up(plan), function, args, kwargs)
         try:
             return self._call(function, args, kwargs)

@@ -60,9 +60,10 @@ class Job:
 
     def __init__(self, runtime: Runtime, plan: Plan, message: MessageProxy) -> None:
         self.runtime, self.plan, self.message = runtime, plan, message
-        self.options = options = message.options
+        # Reading through Dramatiq's proxy is slow.
+        self.actor_name, self.options = plan.actor.actor_name, (options := message.options)
         self.attempts = Attempts(plan.actor, options)
-        self.charges = Charges(runtime.corrections, message.actor_name)
+        self.charges = Charges(runtime.corrections, self.actor_name)
         # What belongs to this wait is taken off the note, so that a later retry does not inherit it.
         self.note = note = note_of(options)
         self.ticket, self._origin = note.pop("ticket", None), note.pop("id", None)
@@ -149,8 +150,8 @@ class Job:
 
     def report(self, kind: EventKind, key: str | None = None, *, as_error: bool = False, **details: Any) -> None:
         claim_kind, name = split_key(key) if key else (None, None)
-        guard, message = claim_kind.guard if claim_kind else None, self.message
-        event = GuardEvent(kind, guard, message.actor_name, name, message.message_id, self.attempts.number, **details)
+        guard = claim_kind.guard if claim_kind else None
+        event = GuardEvent(kind, guard, self.actor_name, name, self.message.message_id, self.attempts.number, **details)
         self.runtime.reporter.report(event, as_error=as_error)
 
     def report_blocks(self, blocked: Sequence[str]) -> None:
@@ -194,12 +195,12 @@ class Job:
         grant = self.grant
         if grant and grant.leased:
             leased = [claim for claim in self.claims if claim.key in grant.leased]
-            execution = Execution(self.token, grant.now, self.plan.time_limit_of(self.message), leased)
+            execution = Execution(self.token, grant.now, self.plan.time_limit_of(self.options), leased)
             self.runtime.heartbeat.start_renewing(execution, self._hear_not_renewed)
         if self.taken:
             self.taken.has_run = True
             if self.taken.waiter.waited is not None:
-                self.runtime.observe_wait(self.message.actor_name, self.taken.waiter.waited)
+                self.runtime.observe_wait(self.actor_name, self.taken.waiter.waited)
         self._began_at = time.perf_counter()
         if self.plan.enabled:
             self.charges.begin(self.claims, grant, lag=(self._began_at - self._asked_at) * 1000)
@@ -244,7 +245,7 @@ class Job:
             return None
         ending = Ending(self.token, claims, self.ended_as, bool(grant and grant.probe))
         if self.ended_as == "failure":
-            ending.message_id, ending.actor = self.id, printable(self.message.actor_name)
+            ending.message_id, ending.actor = self.id, printable(self.actor_name)
             ending.error = one_line(error)
         return ending
 

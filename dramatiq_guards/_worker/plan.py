@@ -90,8 +90,7 @@ class Plan:
     def claims(self, message: MessageProxy) -> list[Claim]:
         return [claim for demand in self.demands.values() for claim in demand.claims(message)]
 
-    def time_limit_of(self, message: MessageProxy) -> int:
-        options = message.options
+    def time_limit_of(self, options: Mapping[str, Any]) -> int:
         return time_limit_of(self.actor, options["time_limit"]) if "time_limit" in options else self._time_limit
 
     def needs(self, message: MessageProxy, claims: Sequence[Claim], route: Route) -> Needs:
@@ -111,7 +110,7 @@ class Plan:
         # A pause that stops every message of a lock leaves nobody to give way to.
         shares_lock = any(claim.has_order() and not claim.key.partition(":")[2].startswith("@") for claim in claims)
         yields = tuple(claim.key for claim in rates if shares_lock or claim.key not in self._fixed)
-        time_limit = self.time_limit_of(message)
+        time_limit = self.time_limit_of(message.options)
         return Needs(
             route, tuple(claims), first, time_limit, tenant, share or 1, self.is_fair, self.is_ordered, fixed, yields
         )

@@ -47,13 +47,14 @@ class LockDemand(Demand):
                 f"Actor {self._actor_name!r} has overlap_shared=True, but overlap_key=True is "
                 "the actor itself. Give the key a name that the other actors use too."
             )
-        if options["overlap_ordered"]:
+        self._is_ordered = options["overlap_ordered"]
+        if self._is_ordered:
             self._check_ordered()
         self._parts = options.compiled("overlap_key", lambda value: [self._compile(item) for item in _listed(value)])
 
     def claims(self, message: MessageProxy) -> list[Claim]:
         locks = [lock for part in self._parts for lock in part(message)]
-        if self._options["overlap_ordered"] and any(lock.limit > 1 for lock in locks):
+        if self._is_ordered and any(lock.limit > 1 for lock in locks):
             raise self._not_with("a limit above 1, which lets messages run side by side")
         return [*self._each_once(locks)] if len(locks) > 1 else [*locks]
 
