@@ -3,7 +3,6 @@
 -- Input:  token, arrival, needs (by name), addresses, unique, and wait_for: the keys that it may wait for.
 --         The body is the message
 -- Reply:  see Admission in replies.py
-local claims = require('claims')
 local grants = require('grants')
 local obstacles = require('obstacles')
 local records = require('records')
@@ -48,7 +47,7 @@ local function wait_or_refuse(found)
     if states.of(key).damaged then return {answer = 'damaged', now = now, blocked = {key}} end
     if obstacle.claim.kind ~= 'threads' or is_free then blocked[#blocked + 1] = key end
     is_allowed = is_allowed and (may_wait[key] or obstacle.claim.kind == 'threads')
-    is_free, is_halted = is_free or (unique and unique.key == key), is_halted or claims.halted_until(key) > now
+    is_free, is_halted = is_free or (unique and unique.key == key), is_halted or obstacles.halted_until(key) > now
   end
   if not (is_allowed or is_free or is_halted) then return {answer = 'refused', now = now, blocked = blocked} end
   is_free = is_free or not is_allowed

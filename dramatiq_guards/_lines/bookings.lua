@@ -27,13 +27,18 @@ local function better_booking(key, waiter, needs)
   return is_better and (booking.address == needs.address or pools.gone_at(booking.address) > now) and booking
 end
 
+-- When a claim has room beside what is kept for others.
+function bookings.room_at(claim, ahead)
+  return claims.steered(claim.key, claims.kind_of(claim).room_at(claim, ahead))
+end
+
 -- No time brings room for more than a quota holds. The booking's end wakes the line.
 local function room_beside(claim, booking)
   for _, rule in ipairs(claim.rules or {}) do
     local limit = require('overrides').rule(claim.key, rule)
     if rule.cost + (booking.cost[rule.id] or 0) > (limit.burst or limit.count) then return NEVER end
   end
-  return claims.room_at(claim, booking.cost)
+  return bookings.room_at(claim, booking.cost)
 end
 
 -- When the claim has room, beside what a better waiter has booked.

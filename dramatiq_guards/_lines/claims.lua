@@ -7,13 +7,10 @@
 --   spacing(claim)                           the time that one waiter stands for, for estimates
 --
 -- A `starter` has the execution's `token`, and the message's `time_limit`, `tenant` and `warm_up`.
-local overrides = require('overrides')
 local request = require('request')
 local states = require('states')
 
 local claims = {}
-
-local LONG_STOP = 61000
 
 function claims.kind_of(claim)
   if claim.kind == 'rate' then return require('rate') end
@@ -24,8 +21,11 @@ end
 
 -- When to try a key that has room at `at`. A pause makes that later, and the end of an override may make it sooner.
 function claims.steered(key, at)
-  local imposed = overrides.on(key)
-  return math.max(math.min(at, imposed.ends or at), states.of(key).paused or 0, imposed.paused or 0)
+  if request.has_overrides() then
+    local imposed = require('overrides').on(key)
+    at = math.max(math.min(at, imposed.ends or at), imposed.paused or 0)
+  end
+  return math.max(at, states.of(key).paused or 0)
 end
 
 function claims.paused_until(key)
@@ -34,27 +34,6 @@ end
 
 function claims.ready_at(claim)
   return claims.steered(claim.key, claims.kind_of(claim).ready_at(claim, states.of(claim.key)))
-end
-
-function claims.room_at(claim, ahead)
-  return claims.steered(claim.key, claims.kind_of(claim).room_at(claim, ahead))
-end
-
--- Until when an operator has paused the key. Only an operator gives a pause no end.
-function claims.halted_until(key)
-  local state = states.of(key)
-  return math.max(state.halted or 0, state.paused == request.NEVER and state.paused or 0, overrides.on(key).paused or 0)
-end
-
--- Tells operators if a quota will start nothing until then, and that is far off. A limit by the minute never is.
-function claims.note_stop(key, at)
-  if at < request.now + LONG_STOP or not string.find(key, '^rate:') or states.of(key).damaged then return end
-  -- The operator who paused it knows.
-  if claims.halted_until(key) >= at then return end
-  if claims.paused_until(key) >= at then return require('notices').post_stop('paused', key, 'paused:' .. key, at) end
-  -- Tenants spend their own quotas all the time, so one of them speaks for the rest.
-  local scope = overrides.scope_of(key)
-  if at < request.NEVER then require('notices').post_stop('spent', key, scope .. (key == scope and '' or ':'), at) end
 end
 
 function claims.take(all, starter)

@@ -75,4 +75,22 @@ function grants.undo(waiter)
   return keys
 end
 
+function grants.acknowledge(done)
+  -- The waiter may be back in line because its lease lapsed, or gone with the store's data.
+  local waiter = waiters.find(done)
+  local is_ours = waiter and waiter.lease and waiter.lease.token == done.token
+  if is_ours and done.unused then grants.undo(waiter) end
+  if waiter then waiters.remove(waiter) end
+  if done.copied then require('copies').spend(done.origin, waiter and waiter.keeper) end
+end
+
+function grants.give_back(token, is_set_aside)
+  local waiter = waiters.taken_with(token)
+  if not waiter then return end
+  grants.undo(waiter)
+  waiters.withdraw(waiter)
+  if is_set_aside then waiters.give_needs(waiter, waiter.needs, true) end
+  waiters.line_up(waiter)
+end
+
 return grants

@@ -14,7 +14,7 @@ for _, key in ipairs(input.keys) do
   state.paused = math.max(state.paused or 0, ends)
   if input.scopes then state.halted = math.max(state.halted or 0, ends) end
   redis.call('ZADD', request.prefix .. 'paused', state.paused, key)
-  if not input.scopes then require('claims').note_stop(key, state.paused) end
+  if not input.scopes then require('obstacles').note_stop(key, state.paused) end
   -- Its waiters may have to give up their places at locks.
   require('lines').wake(key)
 end

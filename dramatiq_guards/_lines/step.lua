@@ -11,13 +11,14 @@ local request = require('request')
 local input = request.input
 
 local function finish(ending)
-  local claims, result = require('claims'), {}
+  local result = {}
   for _, claim in ipairs(ending.claims) do
     local prefix, key = request.line_prefix, claim.key
     local line, booking, order = prefix .. 'line:' .. key, prefix .. 'booking:' .. key, prefix .. 'order:' .. key
     local has_line = redis.call('EXISTS', line, booking, order) > 0
     if has_line then require('lines').wake(claim.key) end
-    claims.kind_of(claim).finish(claim, ending, result, has_line)
+    local kind = claim.kind == 'lock' and require('lock') or require('circuit')
+    kind.finish(claim, ending, result, has_line)
     if string.find(claim.key, '^unique:') then require('collapsing').on_finish(claim.key, ending) end
   end
   if result.opened and ending.actor then
@@ -28,26 +29,6 @@ local function finish(ending)
   return result
 end
 
-local function acknowledge(done)
-  local waiters = require('waiters')
-  -- The waiter may be back in line because its lease lapsed, or gone with the store's data.
-  local waiter = waiters.find(done)
-  local is_ours = waiter and waiter.lease and waiter.lease.token == done.token
-  if is_ours and done.unused then require('grants').undo(waiter) end
-  if waiter then waiters.remove(waiter) end
-  if done.copied then require('copies').spend(done.origin, waiter and waiter.keeper) end
-end
-
-local function give_back(token, is_set_aside)
-  local waiters = require('waiters')
-  local waiter = waiters.taken_with(token)
-  if not waiter then return end
-  require('grants').undo(waiter)
-  waiters.withdraw(waiter)
-  if is_set_aside then waiters.give_needs(waiter, waiter.needs, true) end
-  waiters.line_up(waiter)
-end
-
 local answer = reply.once(function()
   local finished, is_repeatable = {}, true
   for index, ending in ipairs(input.endings or {}) do
@@ -55,9 +36,12 @@ local answer = reply.once(function()
     -- A failure must not count twice, and a probe may close its circuit.
     is_repeatable = is_repeatable and ending.ended_as ~= 'failure' and not ending.probe
   end
-  for _, done in ipairs(input.done or {}) do acknowledge(done) end
-  for _, token in ipairs(input.returned or {}) do give_back(token) end
-  for _, token in ipairs(input.aside or {}) do give_back(token, true) end
+  if input.done or input.returned or input.aside then
+    local grants = require('grants')
+    for _, done in ipairs(input.done or {}) do grants.acknowledge(done) end
+    for _, token in ipairs(input.returned or {}) do grants.give_back(token) end
+    for _, token in ipairs(input.aside or {}) do grants.give_back(token, true) end
+  end
   local result = {finished = reply.list(finished)}
   if not input.tokens then return result, is_repeatable end
   result.taken = reply.list(require('taking').take(input.addresses, input.priorities, input.tokens))

@@ -10,10 +10,6 @@ local request = require('request')
 local now = request.now
 local leases = {}
 
-local RECHECK = 1000
--- After an outage, running messages get this long to renew their leases.
-local HEAD_START = 1000
-
 function leases.new(since, time_limit, expire_after)
   local cap = expire_after and since + expire_after
   return {
@@ -30,22 +26,19 @@ function leases.is_connected(worker)
   return (counted[2] or 0) > 0
 end
 
--- A process that is connected but silent is stalled, as by a long C call. Its actors may still be running.
-local function is_stalled(worker)
-  return redis.call('EXISTS', request.prefix .. 'beat:' .. worker) == 0 and leases.is_connected(worker)
-end
-
--- An epoch begins when the store hears a heartbeat after a whole lease without one.
-local function is_just_back()
-  return math.abs(now - (tonumber(redis.call('GET', request.line_prefix .. 'epoch')) or 0)) < HEAD_START
-end
-
 -- When the lease ends, as far as is known now.
 function leases.end_of(lease)
   if lease.ends > now or not lease.worker then return lease.ends end
   local latest = math.min(lease.longest, lease.cap or request.NEVER)
-  if latest > now and (is_stalled(lease.worker) or is_just_back()) then return math.min(now + RECHECK, latest) end
-  return lease.ends
+  if latest <= now then return lease.ends end
+  local RECHECK, HEAD_START = 1000, 1000
+  -- A process that is connected but silent is stalled, as by a long C call. Its actors may still be running.
+  local is_silent = redis.call('EXISTS', request.prefix .. 'beat:' .. lease.worker) == 0
+  if is_silent and leases.is_connected(lease.worker) then return math.min(now + RECHECK, latest) end
+  -- After an outage, running messages get a head start to renew their leases. An epoch begins when the store hears
+  -- a heartbeat after a whole lease without one.
+  local epoch = tonumber(redis.call('GET', request.line_prefix .. 'epoch')) or 0
+  return math.abs(now - epoch) < HEAD_START and math.min(now + RECHECK, latest) or lease.ends
 end
 
 return leases

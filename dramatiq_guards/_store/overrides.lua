@@ -16,7 +16,7 @@ local overrides = {
   PAUSED_SCOPES = prefix .. 'paused_scopes',
 }
 local NOTHING = {}
-local has_any, by_key, by_name, pauses = nil, {}, {}, {}
+local by_key, by_name, pauses = {}, {}, {}
 
 -- An actor's name has a backslash before each colon or tilde of its own.
 function overrides.scope_of(key)
@@ -55,8 +55,7 @@ end
 -- The records in force on a key, its own before its scope's. Beside them are `ends`, when the first of them does,
 -- and `paused`, until when its scope is.
 function overrides.on(key)
-  if has_any == nil then has_any = redis.call('EXISTS', overrides.RECORDS, overrides.PAUSED_SCOPES) > 0 end
-  if not has_any then return NOTHING end
+  if not request.has_overrides() then return NOTHING end
   by_key[key] = by_key[key] or read(key)
   return by_key[key]
 end

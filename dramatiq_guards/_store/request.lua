@@ -18,7 +18,7 @@ local request = {
   lease_text = lease,
   warm_up = tonumber(warm_up),
 
-  now = tonumber(clock[1]) * 1000 + math.floor(tonumber(clock[2]) / 1000),
+  now = clock[1] * 1000 + math.floor(clock[2] / 1000),
   -- Later than any time or ticket, and short enough for cjson's 14 digits.
   NEVER = 9e13,
 
@@ -27,5 +27,14 @@ local request = {
   prefix = KEYS[1] .. 'v2:',
   line_prefix = KEYS[1] .. 'v3:',
 }
+
+-- There are usually none, and then a message does without overrides.lua.
+local has_overrides
+function request.has_overrides()
+  if has_overrides == nil then
+    has_overrides = redis.call('EXISTS', request.prefix .. 'overrides', request.prefix .. 'paused_scopes') > 0
+  end
+  return has_overrides
+end
 
 return request

@@ -4,7 +4,6 @@
 --   culprits    when each of the latest messages that are behind the count failed
 --   doubtful    whether fewer messages than the threshold opened it, so that they may be at fault themselves
 --   at_once     how many may run at once while it restarts, which lasts until `remembered`
-local holders = require('holders')
 local request = require('request')
 local states = require('states')
 
@@ -19,7 +18,7 @@ end
 
 function circuit.ready_at(claim, state)
   if not (state.open_until or circuit.restart_limit(state)) then return now end
-  local running, first_end = holders.count(state)
+  local running, first_end = require('holders').count(state)
   if not state.open_until then return running < state.at_once and now or math.min(first_end, state.remembered) end
   if running > 0 then return first_end end
   return state.doubtful and not claim.failed and now or math.max(state.open_until, now)
@@ -28,7 +27,9 @@ end
 function circuit.take(claim, starter, grant)
   local state = states.of(claim.key)
   -- A run that does not end is replaced after a decay.
-  if state.open_until or circuit.restart_limit(state) then holders.add(claim.key, starter, claim.decay, grant) end
+  if state.open_until or circuit.restart_limit(state) then
+    require('holders').add(claim.key, starter, claim.decay, grant)
+  end
   if state.open_until then
     state.remembered = math.max(state.remembered or 0, now + claim.decay + request.lease)
     grant.probe = true
@@ -37,7 +38,7 @@ function circuit.take(claim, starter, grant)
 end
 
 function circuit.undo(claim, token)
-  holders.remove(claim.key, token)
+  require('holders').remove(claim.key, token)
 end
 
 -- How many the counter holds of the last decay.
@@ -47,9 +48,10 @@ function circuit.counted(key, id)
 end
 
 function circuit.finish(claim, ending, result, has_line)
-  local was_leased = holders.remove(claim.key, ending.token)
+  local state = states.of(claim.key)
+  local was_leased = (state.holders or state.overflow) and require('holders').remove(claim.key, ending.token)
   -- Only a probe speaks for an open circuit: other messages started before it opened.
-  if states.of(claim.key).open_until and not ending.probe then return end
+  if state.open_until and not ending.probe then return end
   if ending.ended_as == 'success' then
     require('circuit_counts').success(claim, result, has_line, was_leased)
   elseif ending.ended_as == 'failure' then

@@ -3,16 +3,19 @@
 --   hold_time  how long recent holders kept it, while messages wait
 --   tenant     the tenant of the last start
 local holders = require('holders')
-local overrides = require('overrides')
 local request = require('request')
 local states = require('states')
 
 local now = request.now
 local lock = {}
 
+local function limit_in_force(claim)
+  return request.has_overrides() and require('overrides').limit(claim.key, claim.limit) or claim.limit
+end
+
 function lock.room_at(claim, places_kept)
   local count, first_end = holders.count(states.of(claim.key))
-  return count + places_kept < overrides.limit(claim.key, claim.limit) and now or first_end
+  return count + places_kept < limit_in_force(claim) and now or first_end
 end
 
 function lock.ready_at(claim)
@@ -41,7 +44,7 @@ function lock.finish(claim, ending, result, has_line)
 end
 
 function lock.spacing(claim)
-  return (states.of(claim.key).hold_time or 0) / math.max(overrides.limit(claim.key, claim.limit), 1)
+  return (states.of(claim.key).hold_time or 0) / math.max(limit_in_force(claim), 1)
 end
 
 return lock

@@ -7,12 +7,15 @@
 -- chosen in rate.refund. A rule's `margin` lengthens its period, for the time that a request takes to arrive.
 -- The state's `tenant` is the tenant of the last start. Its `totals` are what all starts have cost, by rule, which
 -- tells how much has started since any one of them.
-local overrides = require('overrides')
 local request = require('request')
 local states = require('states')
 
 local now = request.now
 local rate = {}
+
+local function rule_in_force(key, rule)
+  return request.has_overrides() and require('overrides').rule(key, rule) or rule
+end
 
 function rate.meter_of(rule)
   return rule.burst and require('bucket') or rule.resets and require('calendar') or require('window')
@@ -36,13 +39,13 @@ function rate.counter_to_charge(key, rule, id)
 end
 
 function rate.charge(key, rule, amount, warm_up)
-  local in_force = overrides.rule(key, rule)
+  local in_force = rule_in_force(key, rule)
   if in_force.second_id then return require('overridden').charge(key, rule, in_force, amount, warm_up or 0) end
   return rate.meter_of(rule).charge(key, in_force, rate.counter_to_charge(key, rule, rule.id), amount, warm_up or 0)
 end
 
 function rate.refund(key, rule, amount, receipt)
-  local in_force = overrides.rule(key, rule)
+  local in_force = rule_in_force(key, rule)
   for _, each in ipairs({in_force.second_id and rule or in_force, in_force.id ~= rule.id and in_force or nil}) do
     local counter = rate.counter_of(key, each)
     if counter then
@@ -59,7 +62,7 @@ function rate.room_at(claim, ahead)
   for _, rule in ipairs(claim.rules) do
     local wanted = rule.cost + (ahead and ahead[rule.id] or 0)
     if state.observed then at = math.max(at, require('observed').room_at(state, rule.id, wanted)) end
-    rule = overrides.rule(claim.key, rule)
+    rule = rule_in_force(claim.key, rule)
     at = math.max(at, rate.meter_of(rule).room_at(claim.key, rule, rate.counter_of(claim.key, rule), wanted))
   end
   return at
@@ -97,7 +100,7 @@ end
 function rate.memory(claim)
   local memory = 0
   for _, rule in ipairs(claim.rules) do
-    rule = overrides.rule(claim.key, rule)
+    rule = rule_in_force(claim.key, rule)
     memory = math.max(memory, math.ceil(rule.period * (rule.burst or rule.count) / rule.count) + rule.margin)
   end
   return memory
@@ -107,7 +110,7 @@ end
 function rate.spacing(claim)
   local spacing = 0
   for _, rule in ipairs(claim.rules) do
-    rule = overrides.rule(claim.key, rule)
+    rule = rule_in_force(claim.key, rule)
     spacing = math.max(spacing, rule.cost * rule.period / rule.count)
   end
   return spacing
