@@ -1,17 +1,18 @@
 """What a message or a caller does to its quotas after it has started: settling, observing and pausing."""
 
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from enum import Enum
 from functools import partial
-from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ..._config import values
-from ..._config.errors import StoreError
+from ..._config.errors import ScriptError, StoreError
 from ..._config.events import logger
 from ..._config.headers import Headers, Quota, quotas_in
 from ..._config.limits import LimiterName, optional_limiter, singular
@@ -61,9 +62,8 @@ class Corrections:
     ) -> None:
         self.store, self._insist, self._soon = store, insist, soon
         self._logged: set[str] = set()
-        #: The late charges that have yet to go, by key, rule and receipt. They go together.
-        self._late: dict[tuple[str, str, float], Change] = {}
-        self._lock = threading.Lock()
+        #: The late charges that have yet to go. There is no lock, because an interrupt could leave it held.
+        self._late: deque[Change] = deque()
 
     def attempt(self, request: Request) -> bool:
         """Make a request once, and return whether it got through."""
@@ -92,20 +92,20 @@ class Corrections:
         if not self._soon:
             self.send(changes)
             return
-        with self._lock:
-            if not 0 < len(self._late) < _MOST_CHANGES:
-                self._late = {}
-                self._soon(partial(self._send_together, self._late))
-            for change in changes:
-                first = self._late.setdefault((change.key, change.rule.id, change.receipt), change)
-                if first is not change:
-                    first.refund = first.charge = first.charge + change.charge
+        self._late.extend(changes)
+        self._soon(self._send_together)
 
-    def _send_together(self, late: dict[Any, Change]) -> None:
-        with self._lock:
-            if self._late is late:
-                self._late = {}
-        correct(self.store.runner, list(late.values()))
+    def _send_together(self) -> None:
+        count, merged = min(len(self._late), _MOST_CHANGES), dict[tuple[str, str, float], Change]()
+        for change in (self._late[index] for index in range(count)):
+            total = merged.setdefault((change.key, change.rule.id, change.receipt), replace(change, charge=0))
+            total.refund = total.charge = total.charge + change.charge
+        # They stay if the store is down, and go if its script fails on them, which is logged.
+        with suppress(ScriptError):
+            if merged:
+                correct(self.store.runner, list(merged.values()))
+        for _ in range(count):
+            self._late.popleft()
 
     def pause(self, keys: list[str], duration: int) -> bool:
         return (self._insist or self.attempt)(partial(self.store.pause, keys, duration))
