@@ -22,6 +22,7 @@ import interfaces  # noqa: E402
 import line  # noqa: E402
 import observed  # noqa: E402
 import on_call  # noqa: E402
+import ordered  # noqa: E402
 import overhead  # noqa: E402
 import scale  # noqa: E402
 import tenants  # noqa: E402
@@ -29,7 +30,7 @@ import unique  # noqa: E402
 from support import chaos  # noqa: E402
 from support.servers import RabbitServer, RedisServer  # noqa: E402
 
-PARTS = "overhead backlogs line callers observed scale tenants unique on-call interfaces chaos".split()  # noqa: SIM905
+PARTS = "overhead backlogs line ordered callers observed scale tenants unique on-call interfaces chaos".split()  # noqa: SIM905
 LIBRARIES = ("dramatiq", "redis", "limits", "pybreaker", "pydocket", "pyrate-limiter", "throttled-py")
 
 
@@ -68,6 +69,8 @@ def main(parts, rounds, longest_line, seed):
         chart.draw(ROOT / "docs" / "benchmarks.png", costs, results)
     if "line" in parts:
         line.report(show)
+    if "ordered" in parts:
+        ordered.report(show)
     if "callers" in parts:
         callers.report(show)
     if "observed" in parts:

@@ -12,7 +12,7 @@ from backlogs import Load, share_used
 from dramatiq.brokers.redis import RedisBroker
 from on_call import put_in_line
 from overhead import microseconds_a_message
-from support import released, wait_until
+from support import wait_until
 from support.fleet import Fleet
 from support.servers import RabbitServer, RedisServer
 
@@ -43,14 +43,14 @@ APP = """
 
 
 @contextmanager
-def deployment(rate, by="{tenant}", *, rabbit=None, release=None):
+def deployment(rate, by="{tenant}", *, rabbit=None):
     """Two processes, with a store apart from the broker so that its work can be told apart."""
     with ExitStack() as cleanup:
         folder, store = cleanup.enter_context(tempfile.TemporaryDirectory()), cleanup.enter_context(RedisServer())
         queue = rabbit or cleanup.enter_context(RedisServer())
         variables = {"DRAMATIQ_GUARDS_REDIS_URL": store.url} | ({} if rabbit else {"dramatiq_queue_prefetch": "100"})
         workers = cleanup.enter_context(Fleet(folder, APP.format(rate=rate, by=by), queue.url, **variables))
-        workers.start(**workers.on_release(release) if release else {})
+        workers.start()
         if rabbit:
             from dramatiq.brokers.rabbitmq import RabbitmqBroker
 
@@ -140,9 +140,9 @@ def delay_of(workers, send, tenant):
     return run["at"] - sent
 
 
-def cost_of_waiting(rate, by, count, release=None):
+def cost_of_waiting(rate, by, count):
     """The first ``count`` messages use the quota up. Returns the CPU microseconds of each of the next."""
-    with deployment(rate, by, release=release) as (workers, store, job, processes):
+    with deployment(rate, by) as (workers, store, job, processes):
 
         def run_all(total):
             for tenant in range(count):
@@ -157,7 +157,6 @@ def cost_of_waiting(rate, by, count, release=None):
 def many_lines(count=5000, rounds=3):
     """The contenders take turns, because a shared machine changes speed."""
     contenders = {
-        "A message that waits, in 0.1.0": (f"{count}/12s", None, count, released.FORMAT_1),
         "A message that waits in the only line": (f"{count}/12s", None, count),
         f"One that waits in one of {count:,}": ("1/12s", "{tenant}", count),
     }
