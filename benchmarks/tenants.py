@@ -49,7 +49,7 @@ class LongLine:
         self.store.pause([CLAIM.key], None)
         for tenant in tenants:
             self.join(tenant)
-        Operator(self.store.runner).resume([CLAIM.key])
+        Operator(self.store.runner).steer("resume", [CLAIM.key])
 
     def start_next(self):
         """As one thread does: its acknowledgement goes with its next take."""

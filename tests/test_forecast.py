@@ -2,6 +2,7 @@
 
 import random
 import threading
+from collections import Counter
 
 import dramatiq
 import pytest
@@ -113,20 +114,21 @@ def clock(redis_server, monkeypatch):
     return clock
 
 
-def is_true(told, start):
+def is_on_time(told, start):
     slack = max(2000, start / 5)
     return told.not_before <= start + slack if told.starts_in is None else abs(told.starts_in - start) <= slack
+
+
+def is_true(told, start, ahead):
+    return is_on_time(told, start) and (told.ahead <= ahead if told.doubt else told.ahead == ahead)
 
 
 @pytest.mark.parametrize("has_turns", [False, True])
 @pytest.mark.newest_only
 def test_the_forecast_is_what_then_happens(on_redis, clock, has_turns):
-    """About one in a hundred changes places with another: at a tie, or where groups take turns only roughly."""
     rows = [row for seed in range(30) for row in play(seed, on_redis(limiters=LIMITERS), clock, has_turns)]
-    foretold = [(told.ahead, ahead) for told, _, ahead in rows if told.starts_in is not None]
-    assert sum(is_true(told, start) for told, start, _ in rows) >= 0.98 * len(rows)
-    assert sum(told == ahead for told, ahead in foretold) >= 0.98 * len(foretold)
-    assert len(foretold) > len(rows) / 2 > 100
+    assert [row for row in rows if not is_true(*row)] == []
+    assert sum(told.starts_in is not None for told, _, _ in rows) > len(rows) / 2 > 100
     assert all(told.doubt for told, _, _ in rows if told.starts_in is None)
 
 
@@ -143,9 +145,11 @@ def test_a_backlog_too_large_to_read_is_foretold_from_the_front_of_its_line(on_r
     asked_at, told = clock.now, [app.control.why(each.id) for each in app.control.list()]
     drains = {row.key: row.time_to_drain for row in app.control.status(blocked=True)}
     workers.run(60 * MINUTE)
+    assert [each for each in told if not is_on_time(each, workers.starts[each.id] - asked_at)] == []
     # A place among tenants may be out by one, which is a whole window where a window ends.
-    assert sum(not is_true(each, workers.starts[each.id] - asked_at) for each in told) <= 3
-    assert all((each.starts_in is None) == (each.actor == "both") for each in told)
+    unsure = Counter(each.actor for each in told if each.starts_in is None)
+    assert all(each.starts_in is None for each in told if each.actor == "both")
+    assert unsure["locked"] == 0 and unsure["fair"] < 10
     for key, actor in (("shared", "fair"), ("@locked", "locked")):
         last = max(workers.starts[each.id] for each in told if each.actor == actor)
         assert drains[key] == pytest.approx(last - asked_at, rel=0.05)

@@ -1,6 +1,6 @@
 """An operator's view of a broker's guards, and the ways to steer them."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import islice, starmap
 
@@ -10,33 +10,35 @@ from typing_extensions import Unpack
 from .._config import values
 from .._config.keys import one_line, printable
 from .._config.values import Duration
+from .._worker.gate import Gate
 from .._worker.guard import gate_of
-from . import removal
 from .explain import Explanation, explain
 from .keys import (
     ExactKey,
     is_below,
-    is_in,
     is_scope,
     kinds_of,
     possible_keys,
     resolve,
     resolve_guarded,
     resolve_to_change,
+    scope_of,
     scopes_with_keys,
 )
 from .messages import MessageStatus, WaitingMessage, message_status, waiting_message
 from .operator import Operator, operator_of
 from .overrides import override_for
-from .selection import Filters, Progress, Selection
-from .status import KeyStatus, describe
-from .survey import Search, Summary, summarize, survey
+from .selection import Filters, Progress, Selection, find, purge, release
+from .status import KeyStatus, Search, Summary, describe, summarize, survey
 
 # Inside the class, `list` is a method.
 Rows = list[KeyStatus]
 Ids = list[str]
+Removal = Callable[[Gate, Ids, Progress | None], int]
 #: How many characters of a shortened value's end are shown.
 _ENDING = 32
+#: How many of the longest lines go into a limiter's total.
+_MOST_SUMMED = 1000
 
 
 class Control:
@@ -44,6 +46,7 @@ class Control:
 
     A ``key`` is written as ``status`` shows it. It means that key under every guard that has it, unless ``guard``
     names one. A limiter's name means all its ``by`` values. An unknown key or id raises ``ConfigurationError``.
+    ``seen`` is for the page: what it showed, which a change must not go beyond.
     """
 
     def __init__(self, broker: Broker) -> None:
@@ -128,15 +131,14 @@ class Control:
         held = [] if selection.has_filters else self._operator.describe(selection.keys or [])
         return max(found, sum(state.waiting for state in held))
 
-    def count_held(self, limiter: str, *, guard: str | None = None) -> int:
-        """How many wait on all the keys of a limiter or an actor, as ``status`` counts them."""
-        scopes = resolve(self._gate, limiter, guard)
-        lines = {key: count for scope in scopes for key, count in self._operator.list_blocked_keys(scope)}
-        return sum(count for key, count in lines.items() if any(is_in(key, scope) for scope in scopes))
+    def count_held(self, limiter: str, *, guard: str | None = None) -> tuple[int, bool]:
+        """How many wait on all the keys of a limiter or an actor, and whether there may be more on shorter lines."""
+        scopes, lines = resolve(self._gate, limiter, guard), dict(self._operator.list_blocked_keys(most=_MOST_SUMMED))
+        return sum(count for key, count in lines.items() if scope_of(key) in scopes), len(lines) >= _MOST_SUMMED
 
     def find(self, key: str | None = None, *, progress: Progress | None = None, **filters: Unpack[Filters]) -> Ids:
         """The ids of what ``purge`` or ``release`` would take now. As their ``found``, they keep it to just those."""
-        return removal.find(self._gate, Selection(self._gate, key, filters, to_change=True), progress)
+        return find(self._gate, Selection(self._gate, key, filters, to_change=True), progress)
 
     def release(
         self,
@@ -148,10 +150,7 @@ class Control:
         **filters: Unpack[Filters],
     ) -> int:
         """Send messages from the store back to the broker, oldest first. Returns how many went, or would."""
-        if dry_run and found is None:
-            return self.count(key, progress=progress, **filters)
-        ids = self._chosen(key, found, progress, filters, look_again=dry_run)
-        return len(ids) if dry_run else removal.release(self._gate, ids, progress)
+        return self._remove(release, key, found, dry_run, progress, filters)
 
     def purge(
         self,
@@ -163,22 +162,27 @@ class Control:
         **filters: Unpack[Filters],
     ) -> int:
         """Delete waiting messages for good. Returns how many were deleted, or would be."""
-        if dry_run and found is None:
-            return self.count(key, progress=progress, **filters)
-        ids = self._chosen(key, found, progress, filters, look_again=dry_run)
-        return len(ids) if dry_run else removal.purge(self._gate, ids, progress)
+        return self._remove(purge, key, found, dry_run, progress, filters)
 
-    def _chosen(
-        self, key: str | None, found: Ids | None, progress: Progress | None, filters: Filters, *, look_again: bool
-    ) -> Ids:
-        if found is None:
-            return self.find(key, progress=progress, **filters)
+    def _remove(
+        self,
+        remove: Removal,
+        key: str | None,
+        found: Ids | None,
+        dry_run: bool,
+        progress: Progress | None,
+        filters: Filters,
+    ) -> int:
         if isinstance(found, str):
             raise TypeError("found must be a list from find(). For one message, use ids.")
-        if key is None and not filters and not look_again:
-            return found
-        still_found = set(self.find(key, progress=progress, **filters))
-        return [id for id in found if id in still_found]
+        if found is None:
+            if dry_run:
+                return self.count(key, progress=progress, **filters)
+            found = self.find(key, progress=progress, **filters)
+        elif key is not None or filters or dry_run:
+            still_found = set(self.find(key, progress=progress, **filters))
+            found = [id for id in found if id in still_found]
+        return len(found) if dry_run else remove(self._gate, found, progress)
 
     def pause(self, key: str, duration: Duration | None = None, *, guard: str | None = None) -> Rows:
         """Start nothing on a key, for a time or until it is resumed. This never shortens a pause."""
@@ -187,7 +191,7 @@ class Control:
         self._operator.pause(keys, [each for each in keys if is_scope(each)], milliseconds)
         return describe(self._operator, keys, idle_too=True)
 
-    def resume(self, key: str, *, guard: str | None = None, its_keys_too: bool = True) -> Rows:
+    def resume(self, key: str, *, guard: str | None = None, its_keys_too: bool = True, seen: str | None = None) -> Rows:
         """End a pause, also one from ``RetryAfter``. Returns the keys that were paused.
 
         A key stays paused for as long as its whole limiter is. Resuming a limiter ends the pauses that its keys have
@@ -197,38 +201,47 @@ class Control:
         were_paused = [state.key for state in self._operator.describe(keys, idle_too=True) if state.paused_by]
         scopes = filter(is_scope, keys) if its_keys_too else ()
         below = [each for scope in scopes for each in _below(scope, self._operator.list_unusual_keys("paused", scope))]
-        self._operator.resume(keys + below)
+        self._operator.steer("resume", keys + below, seen=seen)
         self._wake(keys)
         return describe(self._operator, were_paused + below, idle_too=True)
 
-    def reset(self, key: str, *, guard: str | None = None) -> Rows:
+    def reset(self, key: str, *, guard: str | None = None, seen: str | None = None) -> Rows:
         """Forget the quota used, close the circuit, or take the lock from its holders."""
         keys = resolve_guarded(self._gate, key, guard)
-        self._operator.reset(keys)
+        self._operator.steer("reset", keys, seen=seen)
         for scope in scopes_with_keys(self._gate, guard).intersection(keys):
-            self._operator.reset(_below(scope, self._operator.list_active_keys(scope, thorough=True)))
+            below = _below(scope, self._operator.list_active_keys(scope, thorough=True))
+            self._operator.steer("reset", below, seen=seen if scope.startswith("lock:") else None)
         return describe(self._operator, keys, idle_too=True)
 
-    def set(self, key: str, value: str | int, duration: Duration | None = None, *, guard: str | None = None) -> Rows:
+    def set(
+        self,
+        key: str,
+        value: str | int,
+        duration: Duration | None = None,
+        *,
+        guard: str | None = None,
+        seen: str | None = None,
+    ) -> Rows:
         """Change a limiter's rates, one tenant's, or a lock's limit, for a time or until it is unset."""
         milliseconds = None if duration is None else values.explained(values.duration, duration, "The duration")
         target, record = override_for(self._gate, resolve_to_change(self._gate, key, guard, every_scope=True), value)
-        self._operator.override(target, record, milliseconds)
+        self._operator.steer("override", [target], record=record, duration=milliseconds, seen=seen)
         self._wake([target])
         return describe(self._operator, [target], idle_too=True)
 
-    def unset(self, key: str, *, guard: str | None = None) -> Rows:
+    def unset(self, key: str, *, guard: str | None = None, seen: str | None = None) -> Rows:
         """End what ``set`` did to this very key. Returns the keys that had an override."""
         keys = resolve_to_change(self._gate, key, guard, every_scope=True)
-        ended = [each for each in keys if self._operator.end_override(each)]
+        ended = self._operator.steer("end_override", keys, seen=seen)
         self._wake(keys)
         return describe(self._operator, ended, idle_too=True)
 
     def _wake(self, keys: Sequence[str]) -> None:
         """Have workers look again at the lines of these keys, and of all the keys in those that are scopes."""
-        self._operator.wake(keys)
+        self._operator.steer("wake", keys)
         for scope in filter(is_scope, keys):
-            self._operator.wake(_below(scope, (each for each, _ in self._operator.list_blocked_keys(scope))))
+            self._operator.steer("wake", _below(scope, (each for each, _ in self._operator.list_blocked_keys(scope))))
 
 
 def _texts_in(value: object) -> Iterator[str]:

@@ -2,13 +2,15 @@
 
 A small backlog is read whole and played forward by the rules of the line. Of a large one, only the front of a line is
 read. Some things cannot be known, such as how long a run will take. So it is worked out for several such lengths, from
-none to for ever. Where the answers differ, the earliest is only a time before which the waiter will not start.
+none to for ever. Where the times differ, the earliest is only a time before which the waiter will not start. Where the
+order differs too, that time counts only those that are sure to go first.
 """
 
 import hashlib
+import math
 from bisect import insort
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterable, Iterator, Sequence
 from functools import cached_property
 from heapq import heappop, heappush
 from operator import attrgetter
@@ -32,11 +34,12 @@ _FEW_KEYS = 10
 _GONE_AFTER, _BUSY_AFTER = 3000, 50
 #: As in obstacles.lua.
 _MOVES_WHEN_PASSED_OVER = 2
-#: How long the unknown lasts in the further playings. A wait for one key lets others pass at the next.
-_UNKNOWNS = 1, 4000, NEVER
+#: For each further playing: how long the unknown lasts, and by what part runs are longer than they have been. A wait
+#: for one key lets others pass at the next, and a small difference can change who goes next.
+_UNKNOWNS = (1, 0.05), (4000, -0.05), (NEVER, 0.05)
 _THREADS = "it depends on when worker threads come free"
 _OTHERS = "it depends on how others fare at their other keys"
-_LINE = NEVER, 0
+_TURNS = "it depends on where its tenant's turn falls in the round"
 _ticket = attrgetter("ticket")
 
 
@@ -106,14 +109,20 @@ class _Round:
 class _Play:
     """One playing of a backlog, as placing.lua would do it. ``starts`` has the waiters' times, in their order."""
 
-    def __init__(self, forecast: "Forecast", waiters: list[Waiter], unknown: float, *, has_turns: bool = True) -> None:
+    def __init__(self, forecast: "Forecast", waiters: list[Waiter], unknown: float = 0, skew: float = 0) -> None:
         self.starts: dict[str, float] = {}
-        self.rooms = {key: Room(state, unknown) for key, state in forecast.states.items()}
+        #: Those that start before anything unknown has mattered.
+        self.unguessed: set[str] = set()
+        self._has_guessed, self._skew = False, skew
+        keys = sorted({key for waiter in waiters for key in waiter.keys})
+        # Each lock has a pace of its own, so that no two come free at the same time.
+        paces = {key: 1 + skew * number / len(keys) for number, key in enumerate(keys, 1)}
+        self.rooms = {key: Room(forecast.states[key], unknown, pace) for key, pace in paces.items()}
         self._forecast, self._unknown, self._now = forecast, unknown, float(forecast.now)
         self._rounds = {
             (key, band): _Round(stored, tenants, forecast.states[key].last_tenant)
             for (key, band), (stored, tenants) in forecast.turns.items()
-            if has_turns
+            if key in paces
         }
         #: A line has the first waiter of each of its lanes, and those that stand alone.
         self._lines: dict[str, dict[str, Waiter]] = defaultdict(dict)
@@ -121,7 +130,7 @@ class _Play:
         self._orders: dict[tuple[str, str | None], list[Waiter]] = defaultdict(list)
         #: By key: whose it is, and from when.
         self._bookings: dict[str, tuple[Waiter, float]] = {}
-        #: Each has a time, and then a waiter's rank and name, or ``_LINE`` and a key.
+        #: Each has a time, and then a waiter's rank and name, or ``NEVER`` in place of a priority, and a key.
         self._timers: list[tuple[float, tuple[float, int], str]] = []
         self._waiters = {each.name: replace(each) for each in sorted(waiters, key=_ticket)}
         self._looks = 0
@@ -133,6 +142,12 @@ class _Play:
         )
         while self._timers and self._looks < _MOST_LOOKS and (not unknown or self._now < NEVER):
             self._serve(*heappop(self._timers))
+        #: For each waiter that started: how many did before it, of those that need the key that held it.
+        self.ahead: dict[str, int] = {}
+        started, by_name = Counter[str](), {each.name: each for each in waiters}
+        for waiter in map(by_name.__getitem__, self.starts):
+            self.ahead[waiter.name] = started[waiter.at or ""]
+            started.update(waiter.keys)
 
     def _add(self, waiter: Waiter) -> None:
         """One that sleeps comes back as a newcomer. One whose quota is paused is out of its orders until then."""
@@ -159,7 +174,7 @@ class _Play:
         if self._timers and self._timers[0] == (at, rank, name):
             return
         self._now = max(self._now, at)
-        if not (waiter := self._front(name) if rank == _LINE else self._waiters.get(name)):
+        if not (waiter := self._front(name) if rank[0] == NEVER else self._waiters.get(name)):
             return
         if waiter.state == "asleep" and not waiter.needs.ordered:
             self._enter_orders(waiter)
@@ -187,7 +202,9 @@ class _Play:
             self._wake(waiter.at)
 
     def _wake(self, key: str | None, at: float = 0) -> None:
-        heappush(self._timers, (max(at, self._now), _LINE, key or ""))
+        """If a lock and a quota come free together, either line may be served first, so the playings differ."""
+        is_later = self._skew > 0 and str(key).startswith("lock:")
+        heappush(self._timers, (max(at, self._now), (NEVER, is_later), key or ""))
 
     def _look_at(self, waiter: Waiter, at: float) -> None:
         heappush(self._timers, (at, _rank_in_order(waiter), waiter.name))
@@ -255,7 +272,10 @@ class _Play:
     def _obstacle(self, waiter: Waiter, was_at: str | None) -> tuple[str | None, float]:
         """The key that holds it back longest and until when, or else a line in which it must give way."""
         times = {claim.key: self._ready_at(claim, waiter) for claim in waiter.needs.claims}
-        key = max(times, key=lambda key: (times[key], key == was_at))
+        # The store takes a lock to be held until its lease ends.
+        ends = self._now + self._forecast.lease
+        seen = {key: max(at, ends) if key.startswith("lock:") and at > self._now else at for key, at in times.items()}
+        key = max(seen, key=lambda key: (seen[key], key == was_at))
         if times[key] > self._now:
             return key, times[key]
         for key in times:
@@ -276,6 +296,7 @@ class _Play:
     def _ready_at(self, claim: Claim, waiter: Waiter) -> float:
         room, booking = self.rooms[claim.key], self._better_booking(claim.key, waiter)
         at = room.start_of(claim, self._now)
+        self._has_guessed |= room.doubt is not None
         if booking and booking[1] <= at and (booked := _claim_on(claim.key, booking[0])):
             shares = [(its.cost + own.cost) / own.cost for own, its in zip(claim.rules, booked.rules) if own.cost]  # noqa: B905
             return room.start_of(claim, self._now, max(shares, default=2))
@@ -302,6 +323,8 @@ class _Play:
     def _start(self, waiter: Waiter) -> None:
         self._lift(waiter)
         self.starts[self._waiters.pop(waiter.name).name] = self._now
+        if not self._has_guessed:
+            self.unguessed.add(waiter.name)
         # One whose deadline has passed has left by now, and uses nothing.
         for claim in waiter.needs.claims if self._now < (waiter.deadline or float("inf")) else ():
             self.rooms[claim.key].take(claim, self._now)
@@ -314,27 +337,92 @@ class _Play:
                 self._look_at(order[0], self._now)
 
 
+class _Contest:
+    """Waiters that may hold each other up, and no others."""
+
+    def __init__(self, forecast: "Forecast") -> None:
+        self._forecast = forecast
+        self.keys: set[str] = set()
+        self.waiters: dict[str, Waiter] = {}
+        self._plays_alone: dict[object, _Play] = {}
+
+    @cached_property
+    def _plays(self) -> list[_Play]:
+        forecast, waiters = self._forecast, list(self.waiters.values())
+        first = _Play(forecast, waiters)
+        has_doubt = any(room.doubt or forecast.states[key].hold_time for key, room in first.rooms.items())
+        has_doubt = has_doubt or any(map(forecast.lacks_threads, waiters))
+        return [first, *(_Play(forecast, waiters, *each) for each in _UNKNOWNS if has_doubt)]
+
+    @cached_property
+    def _keys_that_count(self) -> set[str]:
+        """All but the locks that are free, and that only one waiter needs."""
+        states, by_key = self._forecast.states, self._forecast.by_key
+        return {
+            key
+            for key in self.keys
+            if not key.startswith("lock:") or len(by_key[key]) > 1 or states[key].holders or states[key].paused_by
+        }
+
+    def _kin_of(self, waiter: Waiter) -> object:
+        """Kin keep their order whatever others do: by the orders of their locks, or else by their lane."""
+        orders = tuple(order for order in _orders_of(waiter) if order[0] in self._keys_that_count)
+        return orders or (waiter.lane, frozenset(self._keys_that_count.intersection(waiter.keys)))
+
+    @cached_property
+    def _kins(self) -> dict[object, list[Waiter]]:
+        kins = defaultdict(list)
+        for waiter in self.waiters.values():
+            kins[self._kin_of(waiter)].append(waiter)
+        return kins
+
+    @cached_property
+    def _sure_of_place(self) -> Container[str]:
+        forecast, keys, (first, *others) = self._forecast, self._keys_that_count, self._plays
+        if len(self._kins) == 1:
+            return self.waiters
+        # Tenants take exact turns only within a group, and at its quotas. Elsewhere, age has a say too.
+        is_mixed = len({tuple(each.needs.fixed) for each in self.waiters.values()}) > 1
+        if any(key in keys for key, _ in forecast.turns) and (is_mixed or any(key.startswith("lock:") for key in keys)):
+            return ()
+        # No number of playings can try every length of a run, which may let those with other keys pass.
+        have_same_keys = all(len(forecast.by_key[key]) == len(self.waiters) for key in keys)
+        names = first.starts if have_same_keys else first.unguessed
+        return {name for name in names if all(play.ahead.get(name) in (None, first.ahead[name]) for play in others)}
+
+    def outlook(self, waiter: Waiter) -> Outlook | None:
+        """Nothing if the playing was cut short before its start."""
+        forecast, name, first = self._forecast, waiter.name, self._plays[0]
+        if name not in first.starts:
+            return None
+        times, ahead = [play.starts.get(name, NEVER) for play in self._plays], first.ahead[name]
+        if name not in self._sure_of_place:
+            # It cannot start sooner than it would with only its kin.
+            if (kin := self._kin_of(self.waiters[name])) not in self._plays_alone:
+                self._plays_alone[kin] = _Play(forecast, self._kins[kin])
+            alone = self._plays_alone[kin]
+            times, ahead = [alone.starts.get(name, forecast.now)], alone.ahead.get(name, 0)
+        elif _agree(min(times), max(times), forecast.now):
+            return Outlook(times[0], None, ahead)
+        doubts = [(key, first.rooms[key].doubt) for key in self.waiters[name].keys]
+        return Outlook(min(times), forecast.doubt(waiter, doubts), ahead)
+
+
 class Forecast:
     """For the waiters that need these keys."""
 
-    def __init__(self, operator: Operator, keys: Iterable[str]) -> None:
-        self._operator, self._keys, lines = operator, keys, operator.lines
-        self.now: int
-        self.now, size, served, addresses = operator.read_with_time(
-            ("HLEN", lines + "waiters"), ("HGETALL", lines + "served"), ("HKEYS", lines + "addresses")
-        )
-        self.is_whole, self._served = size <= _MOST_WAITERS, dict(pairs(served))
+    def __init__(self, operator: Operator, keys: Sequence[str]) -> None:
+        self._operator, self._keys, self._pools = operator, keys, operator.pools
+        self.now, self.is_whole = self._pools.now, self._pools.waiters <= _MOST_WAITERS
+        self.lease = self._pools.lease
         self._known: dict[str, KeyState] = {}
-        self._addresses = [address.decode() for address in addresses]
-        firsts = operator.read([("ZRANGE", f"{lines}due:{each}", 0, 0, "WITHSCORES") for each in self._addresses])
-        self._due = {each: at for each, first in zip(self._addresses, firsts, strict=True) for _, at in pairs(first)}
 
     def is_served(self, waiter: Waiter) -> bool:
-        return self._served.get(waiter.address, 0) + _GONE_AFTER > self.now
+        return self._pools.served.get(waiter.address, 0) + _GONE_AFTER > self.now
 
     def lacks_threads(self, waiter: Waiter) -> bool:
         """Whether its workers have left a waiter that could start."""
-        return self._due.get(waiter.address, NEVER) <= self.now - _BUSY_AFTER
+        return self._pools.due.get(waiter.address, NEVER) <= self.now - _BUSY_AFTER
 
     @cached_property
     def by_key(self) -> dict[str, list[Waiter]]:
@@ -345,29 +433,48 @@ class Forecast:
                 by_key[key].append(waiter)
         return dict(by_key)
 
+    def known_at(self, state: KeyState) -> list[Waiter]:
+        """All that the key holds, if the backlog is small. Otherwise the oldest of all, which a sample could miss."""
+        is_sample = not self.is_whole and any(front[2] > 1 for front in state.fronts)
+        return [
+            each for each in (self._oldest if is_sample else self.by_key.get(state.key, ())) if each.at == state.key
+        ]
+
+    @cached_property
+    def _oldest(self) -> list[Waiter]:
+        return self._operator.place(self._operator.waiters(self._operator.oldest_of_each_actor()))
+
+    @cached_property
+    def _contests(self) -> dict[str, _Contest]:
+        """By key: those that need it, those that share a key with them, and so on."""
+        contests: dict[str, _Contest] = {}
+        for first in filter(self.by_key.__contains__, self._keys):
+            keys, contest = [first], _Contest(self)
+            for key in keys:
+                if contests.setdefault(key, contest) is contest and key not in contest.keys:
+                    contest.keys.add(key)
+                    contest.waiters |= {each.name: each for each in self.by_key[key]}
+                    keys += {other for each in self.by_key[key] for other in each.keys}
+        return contests
+
     @cached_property
     def _rivals(self) -> list[Waiter]:
-        """Those that need the keys, those that share a key with them, and so on."""
-        keys, found = list(self._keys), {}
-        seen = set(keys)
-        for key in keys:
-            for waiter in self.by_key.get(key, ()):
-                found[waiter.name] = waiter
-                keys += [each for each in waiter.keys if each not in seen]
-                seen.update(waiter.keys)
-        return list(found.values())
+        return [waiter for contest in set(self._contests.values()) for waiter in contest.waiters.values()]
 
     @cached_property
     def states(self) -> dict[str, KeyState]:
-        return self.describe([key for waiter in self._rivals for key in waiter.keys], idle_too=True)
+        return self.describe(list(self._contests))
 
-    def describe(self, keys: Sequence[str], *, idle_too: bool) -> dict[str, KeyState]:
+    def read(self, keys: Sequence[str], *, idle_too: bool) -> Iterator[KeyState]:
         """The more keys there are, the less of each is read."""
-        new = list(dict.fromkeys(key for key in keys if key not in self._known))
-        lanes, starts = _SAMPLE if len(new) <= _FEW_KEYS else 10, max(30, 3000 // (len(new) or 1))
-        states = self._operator.describe(new, idle_too=idle_too, most_lanes=lanes, most_starts=starts)
-        self._known |= {state.key: state for state in states}
-        return {key: self._known[key] for key in keys if key in self._known}
+        lanes, starts = _SAMPLE if len(keys) <= _FEW_KEYS else 10, max(10, 3000 // (len(keys) or 1))
+        return self._operator.describe(keys, idle_too=idle_too, most_lanes=lanes, most_starts=starts)
+
+    def describe(self, keys: Sequence[str]) -> dict[str, KeyState]:
+        """Each is read once, even if it is idle."""
+        if new := [key for key in dict.fromkeys(keys) if key not in self._known]:
+            self._known |= {state.key: state for state in self.read(new, idle_too=True)}
+        return {key: self._known[key] for key in keys}
 
     @cached_property
     def wakes_at(self) -> dict[str, float]:
@@ -399,40 +506,23 @@ class Forecast:
         stored = self._operator.read([("ZRANGE", name, 0, 2 * _MOST_WAITERS, "WITHSCORES") for name in names])
         return {place: (dict(pairs(tags)), shared[place]) for place, tags in zip(shared, stored, strict=True)}
 
-    @cached_property
-    def _plays(self) -> list[_Play]:
-        first = _Play(self, self._rivals, 0)
-        has_doubt = any(room.doubt or self.states[key].hold_time for key, room in first.rooms.items())
-        has_doubt = has_doubt or any(map(self.lacks_threads, self._rivals))
-        plays = [first, *(_Play(self, self._rivals, unknown) for unknown in _UNKNOWNS if has_doubt)]
-        # Tenants take exact turns only within a group. Between groups, and behind locks, age has a say too.
-        is_mixed = len({tuple(each.needs.fixed) for each in self._rivals}) > 1
-        if self.turns and (is_mixed or any(each.needs.orders for each in self._rivals)):
-            plays.append(_Play(self, self._rivals, 0, has_turns=False))
-        return plays
-
     def _played(self, waiter: Waiter) -> Outlook | None:
-        if waiter.name not in (first := self._plays[0]).starts:
-            return None
-        times = [play.starts.get(waiter.name, NEVER) for play in self._plays]
-        if _agree(min(times), max(times), self.now):
-            return Outlook(times[0])
-        doubts = [(key, first.rooms[key].doubt) for key in waiter.keys]
-        return Outlook(min(times), self._doubt(waiter, doubts))
+        contest = self._contests.get(waiter.keys[0])
+        return contest.outlook(waiter) if contest else None
 
-    def _doubt(self, waiter: Waiter, doubts: list[tuple[str, str | None]]) -> str:
+    def doubt(self, waiter: Waiter, doubts: list[tuple[str, str | None]]) -> str:
         own = (doubt.format(name_of(key)) for key, doubt in doubts if doubt)
         return next(own, _THREADS if self.lacks_threads(waiter) else _OTHERS)
 
     def of_waiter(self, waiter: Waiter) -> Outlook:
-        if not (outlook := self._played(waiter)):
-            return self._sampled(waiter)
-        order = {name: place for place, name in enumerate(self._plays[0].starts)}
-        rivals = self.by_key.get(waiter.at or "", ())
-        return outlook._replace(ahead=sum(order.get(each.name, NEVER) < order[waiter.name] for each in rivals))
+        return self._played(waiter) or self._sampled(waiter)
 
-    def of_line(self, state: KeyState, fronts: list[Waiter]) -> Outlook | None:
-        """For the last that the key holds. ``fronts`` are those of its state."""
+    def of_line(
+        self,
+        state: KeyState,
+    ) -> Outlook | None:
+        """For the last that the key holds."""
+        fronts = state.firsts
         if held := [waiter for waiter in self.by_key.get(state.key, ()) if waiter.at == state.key]:
             outlooks = list(filter(None, map(self._played, held)))
             if len(outlooks) == state.waiting:
@@ -443,7 +533,7 @@ class Forecast:
         place, is_plain = state.waiting, all(_needs_only(state.key, each) for each in fronts)
         if any(rule.weighted for rule in claim.rules):
             claim, place, is_plain = (
-                (self._typical(claim), place, is_plain) if len(self._known) <= _FEW_KEYS else (claim, 1, False)
+                (self._typical(claim), place, is_plain) if len(self._keys) <= _FEW_KEYS else (claim, 1, False)
             )
         return self._bounded(fronts[0], [(state, claim, place)], self.now, is_plain)
 
@@ -459,7 +549,7 @@ class Forecast:
         if doubts and _agree(earliest, start(NEVER)[0], self.now):
             doubts = []
         is_sure = is_plain and not doubts and not self.lacks_threads(waiter)
-        return Outlook(earliest if self.is_served(waiter) else NEVER, None if is_sure else self._doubt(waiter, doubts))
+        return Outlook(earliest if self.is_served(waiter) else NEVER, None if is_sure else self.doubt(waiter, doubts))
 
     def _typical(self, claim: Claim) -> Claim:
         """With the mean costs of the front of its key's line."""
@@ -469,17 +559,17 @@ class Forecast:
         return replace(claim, rules=[replace(rule, cost=fmean(costs[rule.id])) for rule in claim.rules])
 
     def _sampled(self, waiter: Waiter) -> Outlook:
-        states, key = self.describe(waiter.keys, idle_too=True), waiter.at or ""
+        states, key = self.describe(waiter.keys), waiter.at or ""
         if waiter.state == "asleep":
             at, claims = max(self.now, self.wake_times([waiter])[waiter.name]), waiter.needs.claims
             is_alone = all(states[each.key].waiting <= (each.key == key) for each in claims)
             return self._bounded(waiter, [(states[each.key], each, 1) for each in claims], at, is_alone)
         if waiter.state == "behind":
-            own, (ahead, first) = 0, self.ahead_in_order(waiter)
+            own, leeway, (ahead, first) = 0, 0, self.ahead_in_order(waiter)
             rivals = [first] if first else []
         else:
             own = self._operator.read([("ZRANK", f"{self._operator.lines}lane:{waiter.lane}", waiter.name)])[0] or 0
-            ahead, rivals = self._ahead_in_line(waiter, own)
+            ahead, leeway, rivals = self._ahead_in_line(waiter, own)
         places = []
         for claim in waiter.needs.claims:
             # Those ahead of it need this key too, if all that were read do.
@@ -488,35 +578,49 @@ class Forecast:
             is_weighted = place > 1 and any(rule.weighted for rule in claim.rules)
             places.append((states[claim.key], self._typical(claim) if is_weighted else claim, place))
         is_plain = all(_needs_only(key, each) for each in [waiter, *rivals])
-        return self._bounded(waiter, places, self.now, is_plain)._replace(ahead=ahead)
+        outlook = self._bounded(waiter, places, self.now, is_plain)._replace(ahead=ahead)
+        if leeway and not outlook.doubt:
+            latest = self._bounded(waiter, [(*each[:2], each[2] + leeway) for each in places], self.now, is_plain)
+            return outlook if _agree(outlook.at, latest.at, self.now) else outlook._replace(doubt=_TURNS)
+        return outlook
 
-    def _ahead_in_line(self, waiter: Waiter, own: int) -> tuple[int, list[Waiter]]:
-        """``own`` are ahead of it in its lane. Also returns the first waiters of the other lanes that were read."""
+    def _ahead_in_line(self, waiter: Waiter, own: int) -> tuple[int, int, list[Waiter]]:
+        """How many are sure to be ahead, how many more may be, and the first waiters of the other lanes that were read.
+
+        ``own`` are ahead of it in its lane.
+        """
         operator, key = self._operator, waiter.at or ""
         lanes = {name: lane for name, *lane in (self._known[key].fronts if key else ())}
-        fronts = operator.waiters([name for name, (size, _) in lanes.items() if size and name != waiter.name])
+        fronts = [
+            each
+            for each in (self._known[key].firsts if key else ())
+            if lanes[each.name][0] and each.name != waiter.name
+        ]
         rivals = [each for each in fronts if each.state or each.lane != waiter.lane]
         older = operator.read(
             [("ZCOUNT", f"{operator.lines}lane:{each.lane}", "-inf", waiter.ticket) for each in rivals]
         )
-        ahead = float(own)
+        ahead, leeway = float(own), 0.0
         for other, count in zip(rivals, older, strict=True):
             size, stands_for = lanes[other.name]
             if _band_at(key, other) != _band_at(key, waiter):
                 count = size * (_band_at(key, other) < _band_at(key, waiter))
             elif _tenant_at(key, other) != _tenant_at(key, waiter):
-                count = min(size, own * other.needs.weight / waiter.needs.weight + (other.ticket < waiter.ticket) / 2)
+                # The other tenant's turn in this round may be past or still to come.
+                share = other.needs.weight / waiter.needs.weight
+                count = min(size, int(own * share))
+                leeway += (min(size, math.ceil((own + 1) * share)) - count) * stands_for
             elif other.state:
                 count = other.ticket < waiter.ticket
             ahead += count * stands_for
-        return round(ahead), rivals
+        return round(ahead), round(leeway), rivals
 
     def ahead_in_order(self, waiter: Waiter) -> tuple[int, Waiter | None]:
         """For one that is behind at a lock: how many it is behind, and the first of them. See orders.lua."""
         operator, tenant = self._operator, _stored(_orders_of(waiter)[0][1] if waiter.needs.orders else None)
         priority, ticket = _rank_in_order(waiter)
         name, rank = f"{operator.lines}order:{waiter.at}", f"0{priority + 2**31:010}{ticket + int(NEVER):015}"
-        spans = [(name, f"[{tenant}{each}\t", f"({tenant}{each}\t{rank}") for each in self._addresses]
+        spans = [(name, f"[{tenant}{each}\t", f"({tenant}{each}\t{rank}") for each in self._pools.due]
         counts = operator.read([("ZLEXCOUNT", *span) for span in spans])
         firsts = operator.read([("ZRANGEBYLEX", *span, "LIMIT", 0, 1) for span in spans])
         found = operator.place(operator.waiters([name_in_order(member) for first in firsts for member in first]))

@@ -14,7 +14,7 @@ from .._dramatiq.note import decoded, note_of
 from .forecast import Forecast
 from .keys import kind_of, name_of
 from .operator import Operator, Waiter
-from .status import KeyStatus, describe, no_worker_for, times_until
+from .status import KeyStatus, no_worker_for, status_of, times_until
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +46,7 @@ class MessageStatus:
     held_by: KeyStatus | None
     #: Every key that it needs.
     needs: tuple[KeyStatus, ...]
-    #: How many go before it, and how soon it should start, if no more arrive.
+    #: How many go before it, and how soon it should start, if no more arrive. With a ``doubt``, more may.
     ahead: int | None
     starts_in: int | None
     #: How soon its ``retry_until`` passes.
@@ -79,9 +79,11 @@ def waiting_message(waiter: Waiter, message: Message[Any] | None, now: int) -> W
 
 def locate(operator: Operator, typed: str) -> list[Waiter]:
     """An id is often pasted from a log with its quotes, or from a database in capitals or without its dashes."""
+    if found := operator.find(one_line(typed)):
+        return found
     bare = typed.strip().strip("'\"")
-    spellings = [typed, bare, printable(typed), *([str(UUID(bare))] if UUID_TEXT.fullmatch(bare) else [])]
-    return next(filter(None, map(operator.find, dict.fromkeys(map(one_line, spellings)))), [])
+    spellings = {bare, printable(typed), *([str(UUID(bare))] if UUID_TEXT.fullmatch(bare) else [])} - {typed}
+    return next(filter(None, map(operator.find, map(one_line, sorted(spellings)))), [])
 
 
 def unknown_id(id: str) -> ConfigurationError:
@@ -102,7 +104,7 @@ def message_status(operator: Operator, id: str) -> MessageStatus:
     earlier = _earlier(forecast, waiter)
     root, now = [waiter, *earlier][-1], forecast.now
     keys = list(dict.fromkeys([*waiter.keys, *filter(None, [root.at])]))
-    rows = dict(zip(keys, describe(operator, keys, idle_too=True, forecast=forecast), strict=True))
+    rows = {key: status_of(state, forecast) for key, state in forecast.describe(keys).items()}
     (message,) = read_messages(operator, [waiter])
     outlook = None if is_running else forecast.of_waiter(waiter)
     starts_in, not_before = times_until(outlook, now)

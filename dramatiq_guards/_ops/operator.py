@@ -1,6 +1,6 @@
 """What operators read from the store, and change in it. Times are the store's, in milliseconds.
 
-The files in _lines/ describe the records. Reads are plain commands, so a waiter may go between one and the next.
+The files in _lines/ describe the records. A question may take several reads, and a waiter may go between them.
 """
 
 import hashlib
@@ -8,15 +8,16 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from functools import partial
+from functools import cached_property
 from itertools import chain, islice
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 import msgspec
 from msgspec import Struct
 
+from .._config.errors import ConfigurationError
 from .._lines.replies import Taken
-from .._lines.requests import OverrideRecord, RuleChange
+from .._lines.requests import RuleChange
 from .._lines.totals import Totals, milliseconds, pairs, read_totals, time_of_ticket
 from .._store.clients import pattern_for
 from .._store.runner import Runner
@@ -31,7 +32,7 @@ Condition = Literal["open", "paused", "overridden"]
 NEVER = 9e13
 _NAME_LENGTH = 14
 #: How many keys one script is given, and how many entries one command reads, so that each stays short.
-_KEYS_AT_ONCE, _PAGE = 100, 1000
+_KEYS_AT_ONCE, _PAGE = 100, 500
 _INDEXES = {"open": "v1:open", "paused": "v2:paused", "overridden": "v2:override_ends"}
 
 
@@ -178,6 +179,8 @@ class KeyState(Struct, gc=False):
     #: Some waiters that are first in their lanes: each one's name, its lane's size or 0 for the whole line, and how
     #: many lanes it stands for.
     fronts: Items[tuple[str, int, float]] = ()
+    #: Those waiters.
+    firsts: Sequence[Waiter] = ()
     last_tenant: str | None = None
     holders: int = 0
     #: Those of the first ten holders.
@@ -206,9 +209,42 @@ class Released(Struct):
     taken: Taken | None = None
 
 
-_decode_waiter = msgspec.json.Decoder(Waiter, strict=False).decode
-_decode_needs = msgspec.json.Decoder(Needs, strict=False).decode
-_STATES: Any = list[KeyState] | dict
+class Pools(Struct):
+    now: int
+    lease: int
+    waiters: int
+    #: By address: when its workers last reported, and its first timer.
+    served: dict[str, float]
+    due: dict[str, float]
+
+
+class _Reading(Struct):
+    """The answer of read.lua."""
+
+    waiters: list[Waiter | None]
+    needs: list[Needs | None]
+    needs_names: Items[str]
+    #: By lane, the key that its group stands at.
+    places: dict[str, str]
+    names: Items[str] = ()
+    states: Items[KeyState] = ()
+    keys_read: int = 0
+    pools: Pools | None = None
+
+    def found(self, names: Iterable[str]) -> list[Waiter]:
+        """The waiters that are still there, with their names and their needs."""
+        needs, found = dict(zip(self.needs_names, self.needs, strict=True)), []
+        for name, waiter in zip(names, self.waiters, strict=True):
+            if waiter and (its_needs := needs[waiter.needs_name]):
+                waiter.name, waiter.needs = name, its_needs
+                found.append(waiter)
+        return found
+
+
+class ChangedError(ConfigurationError):
+    """A change was not made, because its key is no longer as the operator saw it."""
+
+
 _ANSWERS: Any = list | dict
 
 
@@ -228,41 +264,68 @@ def _pattern(start: str, part: str | None) -> str:
     return pattern_for(start) + (in_either_case if part else "")
 
 
-class Operator:
-    """It lasts for one question, so it may keep what it has read of needs."""
+def _placed(waiters: list[Waiter], places: dict[str, str]) -> list[Waiter]:
+    for waiter in waiters:
+        waiter.at = waiter.at if waiter.state else places.get(waiter.lane)
+    return waiters
 
-    def __init__(self, runner: Runner, lines: str = "v3:") -> None:
-        self._runner, self._prefix, self.lines = runner, runner.prefix, runner.prefix + lines
-        self.read = runner.read
-        self._needs: dict[str, Needs] = {}
+
+def _scored(reply: list[str]) -> Iterator[tuple[str, float]]:
+    return zip(reply[::2], map(float, reply[1::2]), strict=True)
+
+
+class Operator:
+    """It lasts for one question, so it reads the pools only once."""
+
+    def __init__(self, runner: Runner, *, salvaged: bool = False) -> None:
+        self._runner, self._prefix, self._salvaged = runner, runner.prefix, salvaged
+        self.read, self.lines = runner.read, runner.prefix + "v3:" + "salvaged:" * salvaged
+
+    def _ask(self, **question: object) -> _Reading:
+        reading = self._runner.run("read", question | {"pools": "pools" not in vars(self)}, _Reading)
+        vars(self).setdefault("pools", reading.pools)
+        return reading
+
+    @cached_property
+    def pools(self) -> Pools:
+        """They come with the first answer, whatever it is to."""
+        return cast(Pools, self._ask().pools)
+
+    def _long_reply(self, *command: object) -> list[Any]:
+        return self._runner.run("read", {"command": list(map(str, command))}, _ANSWERS) or []
 
     def totals(self) -> Totals:
         return read_totals(self._runner)
 
-    def read_with_time(self, *commands: Sequence[object]) -> list[Any]:
-        """The store's time, and then the replies."""
-        time, *replies = self.read([("TIME",), *commands])
-        return [milliseconds(time), *replies]
+    def now(self) -> int:
+        return milliseconds(self.read([("TIME",)])[0])
 
     def describe(
         self, keys: Iterable[str], *, idle_too: bool = False, most_lanes: int = 0, most_starts: int = 0
     ) -> Iterator[KeyState]:
-        request = {"idle_too": idle_too, "most_lanes": most_lanes, "most_starts": most_starts}
-        requests = [{"keys": batch, **request} for batch in batches(keys, _KEYS_AT_ONCE)]
-        run = partial(self._runner.run, "describe", kind=_STATES)
-        # Of a long list, the store works on one part while the caller works on the last.
-        with ThreadPoolExecutor(2) if len(requests) > 10 else nullcontext() as threads:
-            yield from chain.from_iterable((threads.map if threads else map)(run, requests))
+        def run(batch: list[str]) -> list[KeyState]:
+            reading = self._ask(keys=batch, idle_too=idle_too, most_lanes=most_lanes, most_starts=most_starts)
+            found = {each.name: each for each in reading.found(reading.names)}
+            for state in reading.states:
+                state.firsts = [found[front[0]] for front in state.fronts if front[0] in found]
+            rest = batch[reading.keys_read :]
+            return [*reading.states, *(run(rest) if rest else ())]
 
-    def _scan(self, *command: str, pattern: str) -> Iterator[Any]:
+        parts = list(batches(keys, _KEYS_AT_ONCE))
+        # Of a long list, the store works on one part while the caller works on the last.
+        with ThreadPoolExecutor(2) if len(parts) > 10 else nullcontext() as threads:
+            yield from chain.from_iterable((threads.map if threads else map)(run, parts))
+
+    def _scan(self, *command: str, pattern: str) -> Iterator[list[str]]:
         cursor = None
-        while cursor != b"0":
-            ((cursor, page),) = self.read([(*command, cursor or 0, "MATCH", pattern, "COUNT", _PAGE)])
-            cursor = cursor if isinstance(cursor, bytes) else b"%d" % cursor
-            yield page
+        while str(cursor) != "0":
+            cursor, page = self._long_reply(*command, cursor or 0, "MATCH", pattern, "COUNT", 2 * _PAGE)
+            yield page or []
 
     def _entries(self, command: str, name: str, start: str, part: str | None) -> Iterator[tuple[str, float]]:
-        return chain.from_iterable(map(pairs, self._scan(command, self._prefix + name, pattern=_pattern(start, part))))
+        return chain.from_iterable(
+            map(_scored, self._scan(command, self._prefix + name, pattern=_pattern(start, part)))
+        )
 
     def list_active_keys(self, start: str = "", part: str | None = None, *, thorough: bool = False) -> Iterator[str]:
         """Those that have a state, or lately had one. Only a ``thorough`` search finds those of format 1."""
@@ -270,14 +333,14 @@ class Operator:
             return (key for key, _ in self._entries("ZSCAN", "v2:idle", start, part))
         prefix = self._prefix + "v1:state:"
         pages = self._scan("SCAN", pattern=_pattern(prefix + start, part))
-        return (name.decode().removeprefix(prefix) for page in pages for name in page)
+        return (name.removeprefix(prefix) for page in pages for name in page)
 
     def list_blocked_keys(
         self, start: str = "", part: str | None = None, *, most: int | None = None
     ) -> Iterator[tuple[str, int]]:
         """With how many wait for each. With ``most``, so many of the longest lines will do."""
         counts = dict(
-            pairs(self.read([("ZREVRANGE", self.lines + "counts", 0, most - 1, "WITHSCORES")])[0])
+            _scored(self._long_reply("ZREVRANGE", self.lines + "counts", 0, most - 1, "WITHSCORES"))
             if most
             else self._entries("ZSCAN", "v3:counts", start, part)
         )
@@ -288,7 +351,7 @@ class Operator:
 
     def list_unusual_keys(self, condition: Condition, start: str = "", part: str | None = None) -> Iterator[str]:
         """The keys and scopes that have an open circuit, a pause or an override."""
-        (now,) = self.read_with_time()
+        now = self.now()
         return (key for key, ends in self._entries("ZSCAN", _INDEXES[condition], start, part) if ends > now)
 
     def count_unusual_keys(self, condition: Condition, now: int, most: int) -> tuple[int, list[str]]:
@@ -299,12 +362,8 @@ class Operator:
         )
         return count, [key.decode() for key in keys]
 
-    def records(self, hash: str, names: Iterable[str], at_once: int = _PAGE) -> Iterator[bytes | None]:
-        for batch in batches(names, at_once):
-            yield from self.read([("HMGET", self.lines + hash, *batch)])[0]
-
     def names_in(self, hash: str) -> list[str]:
-        return [name.decode() for name in self.read([("HKEYS", self.lines + hash)])[0]]
+        return list(map(bytes.decode, self.read([("HKEYS", self.lines + hash)])[0]))
 
     def bodies(self, names: Sequence[str]) -> Iterator[bytes | None]:
         """Messages may be large, so each command reads few."""
@@ -313,38 +372,18 @@ class Operator:
 
     def waiters(self, names: Sequence[str]) -> list[Waiter]:
         """Those that are still there, with their needs. ``place`` finds the key of one that is in its lane."""
-        waiters = []
-        for name, record in zip(names, self.records("waiters", names), strict=True):
-            if record:
-                waiters.append(waiter := _decode_waiter(record))
-                waiter.name = name
-        if len(self._needs) > 20 * _PAGE:
-            self._needs.clear()
-        new = list({waiter.needs_name for waiter in waiters if waiter.needs_name not in self._needs})
-        records = zip(new, self.records("needs", new), strict=True)
-        self._needs |= {name: _decode_needs(record) for name, record in records if record}
-        for waiter in waiters:
-            waiter.needs = self._needs.get(waiter.needs_name)  # type: ignore[assignment]
-        return [waiter for waiter in waiters if waiter.needs]
+        parts = batches(names, _PAGE)
+        return [waiter for part in parts for waiter in self._ask(names=part, salvaged=self._salvaged).found(part)]
 
     def place(self, waiters: list[Waiter]) -> list[Waiter]:
         """Gives each that is in its lane the key that its group stands at."""
-        in_lanes = [waiter for waiter in waiters if not waiter.state]
-        groups = self._field_of("lanes", {waiter.lane for waiter in in_lanes}, "group")
-        keys = self._field_of("groups", set(groups.values()), "at")
-        for waiter in in_lanes:
-            waiter.at = keys.get(groups.get(waiter.lane, ""))
-        return waiters
-
-    def _field_of(self, hash: str, names: set[str], field: str) -> dict[str, str]:
-        records = zip(names, self.records(hash, names), strict=True)
-        return {name: msgspec.json.decode(record).get(field, "") for name, record in records if record}
+        lanes = batches({waiter.lane for waiter in waiters if not waiter.state}, _KEYS_AT_ONCE)
+        return _placed(waiters, dict(item for part in lanes for item in self._ask(lanes=part).places.items()))
 
     def find(self, id: str) -> list[Waiter]:
         """The waiters of one message. It has more than one if it has been delivered twice."""
-        name = name_for(id)
-        (twins,) = self.read([("ZRANGEBYLEX", self.lines + "twins", f"[{name}", b"(%b\xff" % name.encode())])
-        return self.place([each for each in self.waiters([name, *map(bytes.decode, twins)]) if each.id == id])
+        reading = self._ask(twins=name_for(id))
+        return _placed([each for each in reading.found(reading.names) if each.id == id], reading.places)
 
     def oldest_first(self, actor: str) -> Iterator[list[str]]:
         """Pages of the names of an actor's waiters. ``actor`` is as ``names_in("actors")`` has it."""
@@ -353,11 +392,11 @@ class Operator:
             # A page ends at a ticket, so that nobody is missed when others leave meanwhile.
             last = pairs(self.read([("ZRANGEBYSCORE", name, start, "+inf", "WITHSCORES", "LIMIT", size - 1, 1)])[0])
             end = f"{last[0][1]:.0f}" if last else "+inf"
-            if names := self.read([("ZRANGEBYSCORE", name, start, end)])[0]:
-                yield list(map(bytes.decode, names))
+            if names := self._long_reply("ZRANGEBYSCORE", name, start, end):
+                yield names
             if not last:
                 return
-            start, size = f"({end}", min(size * 4, _PAGE)
+            start, size = f"({end}", min(size * 4, 2 * _PAGE)
 
     def oldest_of_each_actor(self) -> list[str]:
         firsts = self.read([("ZRANGE", f"{self.lines}ages:{actor}", 0, 0) for actor in self.names_in("actors")])
@@ -365,7 +404,7 @@ class Operator:
 
     def list_line(self, key: str, most: int) -> list[str]:
         """The names of some waiters from the front of a key's line, without a search through all the others."""
-        fronts = self.waiters([name for state in self.describe([key], most_lanes=most) for name, *_ in state.fronts])
+        fronts = [each for state in self.describe([key], most_lanes=most) for each in state.firsts]
         lanes = [f"{self.lines}lane:{each.lane}" for each in fronts if not each.state]
         order, *members = self.read(
             [("ZRANGE", f"{self.lines}order:{key}", 0, most - 1)]
@@ -375,27 +414,15 @@ class Operator:
         return list(dict.fromkeys(names))[:most]
 
     def pause(self, keys: Sequence[str], scopes: Sequence[str], duration: int | None) -> None:
-        self._runner.run("pause", {"keys": keys, "scopes": scopes} | _lasting(duration), object)
-
-    def resume(self, keys: Sequence[str]) -> None:
-        self.steer("resume", keys)
-
-    def reset(self, keys: Sequence[str]) -> None:
-        self.steer("reset", keys)
-
-    def wake(self, keys: Sequence[str]) -> None:
-        self.steer("wake", keys)
-
-    def override(self, key: str, record: OverrideRecord, duration: int | None) -> None:
-        self.steer("override", [key], record=record, **_lasting(duration))
-
-    def end_override(self, key: str) -> bool:
-        return bool(self.steer("end_override", [key]))
+        self._runner.run("pause", _given(keys=keys, scopes=scopes, duration=duration), object)
 
     def steer(self, action: str, names: Sequence[str], **more: object) -> list[Any]:
         """See steer.lua."""
-        requests = ({"action": action, "names": batch, **more} for batch in batches(names, _KEYS_AT_ONCE))
-        return [answer for request in requests for answer in self._runner.run("steer", request, _ANSWERS)]
+        requests = (_given(action=action, names=batch, **more) for batch in batches(names, _KEYS_AT_ONCE))
+        answers = [answer for request in requests for answer in self._runner.run("steer", request, _ANSWERS)]
+        if {"changed": True} in answers:
+            raise ChangedError("It has changed since you saw it, so nothing was done. Look again.")
+        return answers
 
 
 def operator_of(gate: Gate) -> Operator:
@@ -407,6 +434,6 @@ def name_in_order(member: bytes) -> str:
     return member.decode().partition("\t")[2][26:]
 
 
-def _lasting(duration: int | None) -> dict[str, Any]:
+def _given(**fields: object) -> dict[str, object]:
     """Lua would read a null as a value."""
-    return {} if duration is None else {"duration": duration}
+    return {name: value for name, value in fields.items() if value is not None}

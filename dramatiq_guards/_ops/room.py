@@ -1,4 +1,4 @@
-"""When a key will have room, as starts use it up. It goes on from where describe.lua found the key."""
+"""When a key will have room, as starts use it up. It goes on from where read.lua found the key."""
 
 import math
 import re
@@ -10,17 +10,17 @@ from msgspec.structs import replace
 from .operator import NEVER, Claim, KeyState, QuotaState, Rule
 
 _EPSILON = 1e-9
-#: In how many equal parts the starts of a window that were not read are taken to have come.
-_PARTS = 20
 
 
 class _Window:
-    def __init__(self, quota: QuotaState | None) -> None:
+    def __init__(self, quota: QuotaState | None, is_late: bool) -> None:
+        """Starts that were not read came between the last that was and the newest. ``is_late`` says which to take."""
         self._starts = deque[tuple[float, float]](quota.starts if quota else ())
         self._used = quota.used if quota else 0
-        if quota and self._starts and (unread := quota.used - quota.latest - sum(n for _, n in self._starts)) > 0.5:
-            last = self._starts[-1][0]
-            self._starts += [(last + (quota.time - last) * n / _PARTS, unread / _PARTS) for n in range(1, _PARTS + 1)]
+        unread = quota.used - quota.latest - sum(n for _, n in self._starts) if quota and self._starts else 0
+        self.is_guess = unread > 0.5
+        if quota and self.is_guess:
+            self._starts.append((quota.time if is_late else self._starts[-1][0], unread))
         if quota:
             self._starts.append((quota.time, quota.latest))
 
@@ -78,9 +78,12 @@ class _Calendar:
 
 
 class Room:
-    """``unknown`` is how long it takes whatever cannot be known to last, such as a run or an outage."""
+    """``unknown`` is how long it takes whatever cannot be known to last, such as a run or an outage.
 
-    def __init__(self, state: KeyState, unknown: float) -> None:
+    ``pace`` scales the time for which a lock has lately been held.
+    """
+
+    def __init__(self, state: KeyState, unknown: float, pace: float = 1) -> None:
         self._state, self._unknown = state, unknown
         #: What was not known, once that has mattered.
         self.doubt: str | None = None
@@ -89,8 +92,7 @@ class Room:
         #: When each holder ends, and whether any of that is a guess.
         self._ends: list[float] = []
         self._is_guess = state.hold_time is None
-        # Runs are not all alike, and a small difference can change who goes next.
-        self._hold_time = unknown if state.hold_time is None else state.hold_time * (1.05 if unknown else 1)
+        self._hold_time = unknown if state.hold_time is None else round(state.hold_time * pace)
         self._probed_at: float | None = state.now if state.holders else None
         if state.holders:
             sinces = [lease.since for lease in state.leases]
@@ -180,7 +182,9 @@ class Room:
             if rule.burst:
                 meter = _Bucket(quota, state.now)
             else:
-                meter = _Calendar(quota, state.now, rule.resets) if rule.resets else _Window(quota)
+                meter = _Calendar(quota, state.now, rule.resets) if rule.resets else _Window(quota, self._unknown > 0)
+            if isinstance(meter, _Window) and meter.is_guess:
+                self.doubt = "only the oldest starts of {} were read"
             self._meters[rule.id, is_codes] = meter
         return meter
 

@@ -1,25 +1,28 @@
-"""One key's state, as operators see it."""
+"""The keys' states as operators see them, which of them to show, and the totals over them all."""
 
 import re
+import unicodedata
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import islice
 from operator import attrgetter
 from typing import Literal
 
+from .._config.keys import printable
 from .._config.limits import Rate
 from .._config.values import duration_text
 from .._guards.circuit import CircuitClaim
 from .._lines.totals import time_of_ticket
 from .forecast import Forecast, Outlook
-from .keys import kind_of, name_of, scope_of
-from .operator import NEVER, KeyState, Operator, Waiter
+from .keys import accent_forms, folded, is_below, kind_of, name_of, scope_of
+from .operator import NEVER, Condition, KeyState, Operator, Waiter
 
-#: How many keys of one answer have their lines read, for their times and reasons.
-_MOST_FORETOLD = 1000
-
-_period, _since = attrgetter("period"), attrgetter("since")
+#: How many keys of one answer have their lines read, for their times and reasons. That doubles the cost of a key.
+_MOST_FORETOLD = 10_000
+_DAMAGED = "Its state in the store is damaged. Reset the key."
+_period, _since, _ticket = map(attrgetter, ("period", "since", "ticket"))
 
 CircuitState = Literal["closed", "open", "probing"]
 
@@ -123,27 +126,23 @@ class KeyStatus:
     #: What holds the messages that need it, if they are not in its line.
     note: str | None = None
     observed: tuple[Observed, ...] = ()
+    #: The store's time when it was read.
+    read_at: int = field(default=0, compare=False)
 
 
-def describe(
-    operator: Operator, keys: Sequence[str], *, idle_too: bool = False, forecast: Forecast | None = None
-) -> list[KeyStatus]:
+def describe(operator: Operator, keys: Sequence[str], *, idle_too: bool = False) -> list[KeyStatus]:
     if not keys:
         return []
-    first, rest, rows = keys[:_MOST_FORETOLD], keys[_MOST_FORETOLD:], []
-    forecast = forecast or Forecast(operator, first)
-    states = forecast.describe(first, idle_too=idle_too).values()
-    found = {each.name: each for each in operator.waiters([name for state in states for name, *_ in state.fronts])}
-    # If only some lanes of a line were read, the oldest waiter of all could be missed.
-    is_sample = not forecast.is_whole and any(stands_for > 1 for state in states for *_, stands_for in state.fronts)
-    oldest = operator.place(operator.waiters(operator.oldest_of_each_actor())) if is_sample else []
-    for state in states:
-        fronts = [found[name] for name, *_ in state.fronts if name in found]
-        held = fronts + [each for each in forecast.by_key.get(state.key, oldest) if each.at == state.key]
-        ticket = min([each.ticket for each in held], default=None)
-        outlook = forecast.of_line(state, fronts) if held else None
-        rows.append(_status(state, ticket, outlook, _reason(state, held, forecast), _note(state, forecast)))
+    first, rest = keys[:_MOST_FORETOLD], keys[_MOST_FORETOLD:]
+    forecast = Forecast(operator, first)
+    rows = [status_of(state, forecast) for state in forecast.read(first, idle_too=idle_too)]
     return rows + [_status(state) for state in operator.describe(rest, idle_too=idle_too)]
+
+
+def status_of(state: KeyState, forecast: Forecast) -> KeyStatus:
+    held = [*state.firsts, *forecast.known_at(state)]
+    oldest, outlook = (min(map(_ticket, held)), forecast.of_line(state)) if held else (None, None)
+    return _status(state, oldest, outlook, _reason(state, held, forecast), _note(state, forecast))
 
 
 def times_until(outlook: Outlook | None, now: int) -> tuple[int | None, int | None]:
@@ -162,7 +161,7 @@ def _status(
     note: str | None = None,
 ) -> KeyStatus:
     kind, scope, opening, now = kind_of(state.key), scope_of(state.key), state.opening, state.now
-    quotas, leases = sorted(state.quotas, key=_period), sorted(state.leases, key=_since)
+    quotas, leases = sorted(state.quotas, key=_period), state.leases and sorted(state.leases, key=_since)
     time_to_drain, drains_not_before = times_until(outlook, now)
     return KeyStatus(
         guard=kind.guard,
@@ -177,7 +176,7 @@ def _status(
         open_for=None if state.open_until is None else max(0, state.open_until - now),
         paused=state.paused_until > now,
         paused_for=_time_left(state.paused_until, now),
-        reason=reason,
+        reason=_DAMAGED if state.damaged else reason,
         runs=state.runs,
         restart_limit=state.restart_limit,
         scope=name_of(scope) if scope and scope != state.key else None,
@@ -187,6 +186,7 @@ def _status(
         drains_not_before=drains_not_before,
         running=tuple([Holder(each.message, each.actor, max(0, now - each.since)) for each in leases]),
         note=note,
+        read_at=now,
         observed=tuple([Observed(o.name, o.unit, o.left, o.limit, o.resets_in) for o in state.observed]),
     )
 
@@ -217,8 +217,6 @@ def _override(state: KeyState) -> Override | None:
 
 
 def _reason(state: KeyState, held: list[Waiter], forecast: Forecast) -> str | None:
-    if state.damaged:
-        return "Its state in the store is damaged. Reset the key."
     if unserved := [each for each in held if not forecast.is_served(each)]:
         return no_worker_for(unserved)
     claims = held[0].needs.claims if held and not state.overrides else ()
@@ -228,6 +226,8 @@ def _reason(state: KeyState, held: list[Waiter], forecast: Forecast) -> str | No
 
 
 def _note(state: KeyState, forecast: Forecast) -> str | None:
+    if state.fronts and not forecast.is_whole:
+        return None
     needing = forecast.by_key.get(state.key, ())
     if asleep := [each.name for each in needing if each.at == state.key and each.state == "asleep"]:
         due_in = time_text(max(0, min(map(forecast.wakes_at.__getitem__, asleep)) - state.now))
@@ -241,7 +241,7 @@ def _note(state: KeyState, forecast: Forecast) -> str | None:
         return f"{elsewhere.total():,} of the messages that need it wait for {name_of(key)}{others}."
     # In a large backlog they cannot be counted, but a tenant's usually wait for its limiter's total.
     scope = None if state.waiting or forecast.is_whole else scope_of(state.key)
-    for total in forecast.describe([scope] if scope else [], idle_too=True).values():
+    for total in forecast.describe([scope] if scope else []).values():
         if total.waiting:
             return f"Its messages may be among the {total.waiting:,} that wait for {name_of(total.key)}."
     return None
@@ -258,3 +258,117 @@ def time_text(milliseconds: float | None) -> str:
         return "-"
     text = duration_text(milliseconds if milliseconds < 1000 else round(milliseconds, -3))
     return re.sub(r"(?<=[a-z])(?=\d)", " ", text)
+
+
+#: With a limit, how many more keys with nothing waiting are read, so that the fullest of them can be shown.
+_SPARE_QUIET_KEYS = 300
+#: With a limit, how many of the longest lines are tried before all keys are searched.
+_LONGEST_LINES = 200
+#: How many open circuits, pauses and overrides are compared to find the worst. Past that, so are the longest lines.
+_COMPARED = 50
+_CONDITIONS: tuple[Condition, ...] = ("overridden", "paused", "open")
+
+
+@dataclass(frozen=True, slots=True)
+class Summary:
+    """The totals over all keys."""
+
+    waiting: int
+    oldest_wait: int | None
+    open_circuits: int
+    pauses: int
+    overrides: int
+    #: The worst of the keys behind each of those three counts, the most blocked first.
+    unusual: tuple[KeyStatus, ...]
+
+
+class Search:
+    """The keys of these kinds, and in this scope, that contain a text as it is shown or as a message has it."""
+
+    def __init__(self, kinds: Sequence[str], containing: str = "", scope: str | None = None) -> None:
+        self._kinds, self._scope = kinds, scope
+        spellings = {containing}
+        for text in accent_forms(containing):
+            head, colon, rest = text.partition(":")
+            spellings |= {printable(text), head + colon + printable(rest)}
+        self._spellings = set(map(folded, spellings))
+        # The store knows the letter cases only of ASCII, and has only the start of a long name.
+        start = printable(unicodedata.normalize("NFC", containing))[:80]
+        #: By these the store passes over most other keys.
+        self.start_and_part = scope or "", max(re.findall(r"[ -\[\]-~]+", start), key=len, default=None)
+
+    def is_wanted(self, key: str) -> bool:
+        kind, _, name = key.partition(":")
+        if kind not in self._kinds or (self._scope and not is_below(key, self._scope)):
+            return False
+        return "" in self._spellings or any(map(folded(name).__contains__, self._spellings))
+
+
+def summarize(operator: Operator, most: int) -> Summary:
+    compared = max(most, _COMPARED)
+    totals = operator.totals()
+    counts, keys = {}, []
+    for condition in _CONDITIONS:
+        counts[condition], its_keys = operator.count_unusual_keys(condition, totals.now, compared)
+        keys += its_keys
+    if max(counts.values()) > compared:
+        keys += [key for key, _ in islice(operator.list_blocked_keys(most=compared), compared)]
+    rows = sorted(describe(operator, list(dict.fromkeys(keys))), key=_most_blocked_first)
+    # A whole limiter has no line of its own, but its pause or override reaches the furthest.
+    rows_by_reach = sorted(rows, key=lambda row: row.scope is not None)
+    worst = [
+        *[row for row in rows if row.open_for is not None][:most],
+        *[row for row in rows_by_reach if row.paused_by == row.key][:most],
+        *[row for row in rows_by_reach if row.override and row.override.key == row.key][:most],
+    ]
+    return Summary(
+        waiting=sum(totals.waiting_by_actor.values()),
+        oldest_wait=max(totals.oldest_by_actor.values(), default=None),
+        open_circuits=counts["open"],
+        pauses=counts["paused"],
+        overrides=counts["overridden"],
+        unusual=tuple(row for row in rows if row in worst),
+    )
+
+
+def survey(operator: Operator, search: Search, limit: int | None, *, blocked_only: bool = False) -> list[KeyStatus]:
+    blocked = _blocked_keys(operator, search, limit)
+    keys = sorted(blocked, key=lambda key: -blocked[key])[:limit]
+    if not blocked_only and (limit is None or len(keys) < limit):
+        active = _active_keys(operator, search, thorough=limit is None)
+        quiet = (key for key in active if key not in blocked and search.is_wanted(key))
+        keys += dict.fromkeys(islice(quiet, None if limit is None else limit + _SPARE_QUIET_KEYS))
+    rows = [row for row in describe(operator, keys) if not _is_free_lock(row)]
+    return sorted(rows, key=_most_blocked_first)[:limit]
+
+
+def _blocked_keys(operator: Operator, search: Search, limit: int | None) -> dict[str, int]:
+    """How many wait on each wanted key that has a line, or on enough of those with the longest."""
+    if limit:
+        most = max(limit, _LONGEST_LINES)
+        longest = list(operator.list_blocked_keys(most=most))
+        wanted = {key: waiting for key, waiting in longest if search.is_wanted(key)}
+        if len(wanted) >= limit or len(longest) < most:
+            return wanted
+    return {key: count for key, count in operator.list_blocked_keys(*search.start_and_part) if search.is_wanted(key)}
+
+
+def _active_keys(operator: Operator, search: Search, *, thorough: bool) -> Iterator[str]:
+    """The unusual ones come first, so that a limit does not cut them off. A key may come twice."""
+    for condition in _CONDITIONS:
+        yield from operator.list_unusual_keys(condition, *search.start_and_part)
+    yield from operator.list_active_keys(*search.start_and_part, thorough=thorough)
+
+
+def _is_unusual(row: KeyStatus) -> bool:
+    return row.paused or row.open_for is not None or bool(row.override and row.override.key == row.key)
+
+
+def _is_free_lock(row: KeyStatus) -> bool:
+    """Such a lock still has a state while a message that needs it waits for another guard."""
+    return row.holders == 0 and not row.waiting and not _is_unusual(row)
+
+
+def _most_blocked_first(row: KeyStatus) -> tuple[int, bool, float, str]:
+    fullness = max([quota.used / quota.capacity for quota in row.quotas], default=row.holders or 0)
+    return -row.waiting, not _is_unusual(row), -fullness, row.key

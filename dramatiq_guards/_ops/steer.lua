@@ -1,5 +1,5 @@
 -- What operators change. Each action is given some keys, or the names of some waiters.
--- Input:  action, names, and what that action reads
+-- Input:  action, names, what that action reads, and `seen`: what the page showed (see `state_of` in actions.py)
 -- Reply:  for each name that the action had an answer for, that answer
 local lines = require('lines')
 local overrides = require('overrides')
@@ -24,9 +24,23 @@ function actions.resume(key)
   lines.wake(key)
 end
 
+-- Takes a lock only from those that held it at the time that was seen.
+local function free_holders(key, seen_at)
+  local state, tokens = states.shorten(key), redis.call('HKEYS', request.shared_prefix .. 'leases:' .. key)
+  for token in pairs(state.holders or {}) do tokens[#tokens + 1] = token end
+  for _, token in ipairs(tokens) do
+    local lease = require('holders').find(key, token)
+    if lease and lease.since <= seen_at then require('holders').remove(key, token) end
+  end
+  lines.wake(key)
+end
+
 -- Forgets the quota used, the holders and the open circuit. It also replaces a damaged state.
 function actions.reset(key)
   local state = states.shorten(key)
+  if input.seen and string.find(key, '^lock:') and not state.damaged then
+    return free_holders(key, tonumber(input.seen) or 0)
+  end
   local paused, halted = not state.damaged and state.paused or nil, state.halted
   for id in pairs(state.counters or {}) do redis.call('DEL', states.log_of(key, id)) end
   if state.opening then require('openings').forget(key, state) end
@@ -124,7 +138,25 @@ function actions.forget_salvaged(name)
   redis.call('UNLINK', prefix .. 'salvaged:waiters', prefix .. 'salvaged:needs')
 end
 
+-- Remembers a press of the page's button for a day, so that no process of the page does it a second time. Reads
+-- `answer`, once there is one. If the token was known, it gives its answer, or "" while it has none.
+function actions.note_press(token)
+  local name = request.prefix .. 'action:' .. token
+  local earlier = not input.answer and redis.call('GET', name)
+  -- A purge is needed most when Redis is full.
+  redis.call('HDEL', records.BODIES, '')
+  if not earlier then redis.call('SET', name, input.answer or '', 'PX', 86400000) end
+  return earlier
+end
+
+local function has_changed(key, action, seen)
+  if action == 'resume' then return require('claims').paused_until(key) > (tonumber(seen) or 0) end
+  if action ~= 'reset' then return ((overrides.on(key)[1] or {}).value or '') ~= seen end
+  return string.find(key, '^circuit:') and (states.of(key).open_until and 'open' or '') ~= seen
+end
+
 return reply.once(function()
+  if input.seen and has_changed(input.names[1], input.action, input.seen) then return {{changed = true}}, true end
   local answers = {}
   for _, name in ipairs(input.names) do answers[#answers + 1] = actions[input.action](name) or nil end
   return answers, input.action == 'wake' or input.action == 'find_damage'

@@ -144,6 +144,10 @@ def _cause_text(message: MessageStatus, who: str) -> str:
     return f"{who} waits for its turn on {row.key}." + (f" {row.reason}" if row.reason else "")
 
 
+def ahead_text(message: MessageStatus) -> str | None:
+    return None if message.ahead is None else f"{message.ahead:,}{' or more' if message.doubt else ''}"
+
+
 def start_text(message: MessageStatus) -> str:
     if message.state == "running":
         return "-"

@@ -196,7 +196,7 @@ class World:
     def resume(self, *keys):
         """With no keys, all of them."""
         keys = keys or list(self.rules.paused)
-        self.operator.resume(keys)
+        self.operator.steer("resume", keys)
         self.rules.resume(keys)
         self._note_change()
 

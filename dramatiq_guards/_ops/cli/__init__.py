@@ -1,24 +1,243 @@
-"""The ``dramatiq-guards`` command, which is also ``manage.py guards``.
-
-This file gives each subcommand its broker, and turns what goes wrong into one clear line.
-"""
+"""The ``dramatiq-guards`` command, which is also ``manage.py guards``. Each subcommand is one call to ``Control``."""
 
 import importlib
+import logging
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import click
 from dramatiq import Broker
 from dramatiq.cli import import_broker
 from dramatiq.errors import DramatiqError
+from rich.console import RenderableType
+from rich.live import Live
 
 from ..._config.errors import ConfigurationError, StoreError
 from ..._dramatiq.neighbours import import_django_actors
 from ..._store.connection import REDIS_ERRORS
+from .. import wording
 from ..control import Control
-from .commands import COMMANDS, check
+from . import output
+from .output import console, json_text, print_lines, progress_bar
+
+TABLE_ROWS = 40
+
+limit_option = click.option(
+    "--limit", "-n", type=click.IntRange(min=1), help=f"The most rows [{TABLE_ROWS}, or all with --json]."
+)
+guard_option = click.option("--guard", "-g", help="Only this guard, such as rate, lock or circuit.")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON. Times are in milliseconds.")
+dry_run_option = click.option("--dry-run", is_flag=True, help="Only count the messages.")
+
+
+def _arguments(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
+    arguments: dict[str, str] = {}
+    for name, equals, value in (each.partition("=") for each in given):
+        if not equals:
+            raise click.BadParameter("write it as name=value.")
+        if arguments.setdefault(name.strip(), value) != value:
+            raise click.BadParameter(f"{name!r} is given twice, and no message has both values.")
+    return arguments
+
+
+def _ids(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> tuple[str, ...] | None:
+    """An empty list of ids would select no message."""
+    return given or None
+
+
+def filter_options(command: Callable[..., None]) -> Callable[..., None]:
+    """KEY, and the ``Filters`` of ``Control``."""
+    for add in (
+        click.option("--id", "ids", multiple=True, callback=_ids, help="Only this message. It may be repeated."),
+        click.option("--arg", "args", multiple=True, callback=_arguments, help="Only with this argument: name=value."),
+        click.option("--actor", "-a", help="Only this actor's messages."),
+        guard_option,
+        click.argument("key", required=False),
+    ):
+        command = add(command)
+    return command
+
+
+@click.command()
+@guard_option
+@click.option("--key", "-k", default="", help="Only keys that contain this text.")
+@click.option("--blocked", "-b", is_flag=True, help="Only keys with messages waiting.")
+@limit_option
+@json_option
+@click.option("--watch", "-w", is_flag=True, help="Refresh every second, until Ctrl-C.")
+def status(
+    control: Control, guard: str | None, key: str, blocked: bool, limit: int | None, as_json: bool, watch: bool
+) -> None:
+    """Show the active keys, the most blocked first."""
+
+    def table() -> RenderableType:
+        most = limit or TABLE_ROWS
+        rows = control.status(guard=guard, key=key, blocked=blocked, limit=most + 1)
+        if not rows and key.strip() and not blocked and (idle := control.search(key, guard=guard, limit=most)[1]):
+            return f"No active key matches. It could name these idle ones: {', '.join(row.key for row in idle)}"
+        if not rows:
+            return "No active key matches." if guard or key or blocked else "No key is active, and nothing is waiting."
+        return output.status_table(rows[:most], control.ending, more=len(rows) > most)
+
+    if as_json:
+        with suppress(KeyboardInterrupt):
+            while True:
+                click.echo(json_text(control.status(guard=guard, key=key, blocked=blocked, limit=limit)))
+                if not watch:
+                    return
+                time.sleep(1)
+    elif watch:
+        with suppress(KeyboardInterrupt), Live(table(), console=console(), auto_refresh=False) as live:
+            while True:
+                time.sleep(1)
+                live.update(table(), refresh=True)
+    else:
+        console().print(table())
+
+
+@click.command()
+def check(control: Control) -> None:
+    """Validate the options, and show where each came from."""
+    explanation = control.check()
+    console().print(output.explanation_tables(explanation))
+    if not explanation.actors:
+        raise click.ClickException(
+            "No guarded actor was found, so nothing was checked. "
+            "Import the actors' modules from the app, or name each with --module."
+        )
+    click.secho(f"\nThe configuration is valid: {len(explanation.actors)} guarded actor(s).", fg="green")
+
+
+@click.command()
+@click.argument("message_id", metavar="ID")
+@json_option
+def why(control: Control, message_id: str, as_json: bool) -> None:
+    """Say what holds one message, and when it should start."""
+    message = control.why(message_id)
+    if as_json:
+        click.echo(json_text(message))
+    else:
+        console().print(output.message_table(message, control.ending))
+
+
+@click.command("list")
+@filter_options
+@limit_option
+@click.option("--show-args", is_flag=True, help="Show each message's arguments.")
+@json_option
+def list_messages(control: Control, limit: int | None, as_json: bool, **filters: Any) -> None:
+    """List the waiting messages that need KEY. Without KEY, all of them."""
+    if as_json:
+        output.print_json_rows(control.list(limit=limit, **filters))
+        return
+    most, shown = limit or TABLE_ROWS, 0
+    for shown, message in enumerate(control.list(limit=most + 1, **filters), 1):
+        if shown == 1:
+            click.secho(output.list_line("Id", "Waited", "Actor", "Held by"), bold=True)
+        click.echo(
+            output.message_line(message) if shown <= most else "There are more: use a filter, --limit or --json."
+        )
+    if not shown:
+        click.echo("No waiting message matches.")
+
+
+@click.command()
+@click.argument("key")
+@guard_option
+@click.option("--for", "duration", help="How long, such as 10m [until it is resumed].")
+def pause(control: Control, key: str, guard: str | None, duration: str | None) -> None:
+    """Start nothing on KEY. Its messages wait."""
+    print_lines(wording.pause_outcomes(control.pause(key, duration, guard=guard)))
+
+
+@click.command()
+@click.argument("key")
+@guard_option
+def resume(control: Control, key: str, guard: str | None) -> None:
+    """End the pause on KEY."""
+    print_lines(wording.resume_outcomes(key, control.resume(key, guard=guard)))
+
+
+@click.command()
+@click.argument("key")
+@guard_option
+def reset(control: Control, key: str, guard: str | None) -> None:
+    """Clear KEY's quota, circuit or lock."""
+    print_lines(wording.reset_outcomes(control.reset(key, guard=guard)))
+
+
+@click.command("set")
+@click.argument("key")
+@click.argument("value")
+@guard_option
+@click.option("--for", "duration", help="How long, such as 2h [until it is unset].")
+def set_limit(control: Control, key: str, value: str, guard: str | None, duration: str | None) -> None:
+    """Change KEY's limit on all workers, now.
+
+    VALUE is a rate such as 50/min, or for a lock, how many may run at once. It beats the code and the variables.
+    """
+    print_lines(wording.set_outcomes(control.set(key, value, duration, guard=guard)))
+
+
+@click.command()
+@click.argument("key")
+@guard_option
+def unset(control: Control, key: str, guard: str | None) -> None:
+    """End what 'set' did to KEY."""
+    print_lines(wording.unset_outcomes(key, control.unset(key, guard=guard)))
+
+
+@click.command()
+@filter_options
+@dry_run_option
+def release(control: Control, dry_run: bool, **filters: Any) -> None:
+    """Send the waiting messages that need KEY back to the broker.
+
+    Without KEY, all of them. A worker that still has the guards puts them back in line.
+    """
+    with progress_bar("Releasing") as progress:
+        released = control.release(dry_run=dry_run, progress=progress, **filters)
+    click.echo(f"{'Would release' if dry_run else 'Released'} {released:,} message(s) to the broker.")
+    if not dry_run and not any(filters.values()) and (left := control.count()):
+        click.echo(f"{left:,} still wait, or are back in line. See 'status'.")
+
+
+@click.command()
+@filter_options
+@dry_run_option
+@click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
+def purge(control: Control, dry_run: bool, yes: bool, **filters: Any) -> None:
+    """Delete the waiting messages that need KEY, for good. Without KEY, all of them."""
+    if yes or dry_run:
+        chosen = filters
+    else:
+        where = "on every key" if filters["key"] is None else f"on {filters['key']!r}"
+        with progress_bar("Counting") as progress:
+            chosen = {"found": control.find(progress=progress, **filters)}
+        click.confirm(f"Delete {len(chosen['found']):,} message(s) waiting {where}?", abort=True)
+    with progress_bar("Purging") as progress:
+        purged = control.purge(dry_run=dry_run, progress=progress, **chosen)
+    click.echo(f"{'Would purge' if dry_run else 'Purged'} {purged:,} message(s).")
+
+
+@click.command()
+@click.option("--port", "-p", type=click.IntRange(0, 65535), default=0, help="The port on 127.0.0.1 [any free one].")
+@click.option("--view-only", is_flag=True, help="Show no buttons, and refuse changes.")
+@click.option("--open", "open_browser", is_flag=True, help="Open the page in a browser.")
+def web(control: Control, port: int, view_only: bool, open_browser: bool) -> None:
+    """Serve the page on this machine, behind a random token."""
+    try:
+        from ..page import serve
+    except ImportError:
+        raise click.ClickException("The page needs the extra 'web': pip install 'dramatiq-guards[web]'") from None
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    serve(click.get_current_context().obj, port=port, role="view" if view_only else "steer", open_browser=open_browser)
+
+
+COMMANDS = [status, check, why, list_messages, pause, resume, reset, set_limit, unset, release, purge, web]
 
 
 def command_group(text: str, find_broker: Callable[..., Broker], parameters: Sequence[click.Parameter]) -> click.Group:

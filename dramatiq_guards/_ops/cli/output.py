@@ -50,7 +50,9 @@ def json_text(value: Any) -> str:
     """msgspec is ten times as quick for the many rows of ``status``, but leaves what is not ASCII unescaped."""
     if not (isinstance(value, list) and value and isinstance(value[0], KeyStatus)):
         return _any_json(value)
-    return re.sub(r"[^ -~]+", lambda text: json.dumps(text[0])[1:-1], msgspec.json.encode(value).decode())
+    text = msgspec.json.encode(value).decode()
+    is_plain = text.isascii() and "\x7f" not in text
+    return text if is_plain else re.sub(r"[^ -~]+", lambda run: json.dumps(run[0])[1:-1], text)
 
 
 def print_json_rows(rows: Iterable[Any]) -> None:
@@ -138,7 +140,7 @@ def message_table(message: MessageStatus, ending: Ending) -> RenderableType:
     facts = {
         "Actor": message.actor + (f", on queue {message.queue}" if message.queue else ""),
         "Waited": wording.time_text(message.waited),
-        "Ahead of it": None if message.ahead is None else f"{message.ahead:,}",
+        "Ahead of it": wording.ahead_text(message),
         "Starts": None if message.state == "running" else wording.start_text(message),
         "Gives up": None if message.expires_in is None else f"in {wording.time_text(message.expires_in)}",
         "Attempt": None if message.attempt is None else str(message.attempt),

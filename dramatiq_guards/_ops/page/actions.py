@@ -1,14 +1,14 @@
 """What the page's buttons do. Each carries what the operator saw, and reaches no further than that."""
 
-import math
 from typing import Any
 
 from werkzeug.datastructures import MultiDict
-from werkzeug.exceptions import BadRequest, Conflict
+from werkzeug.exceptions import BadRequest
 
 from .. import wording
 from ..control import Control
 from ..keys import ExactKey
+from ..operator import NEVER
 from ..status import KeyStatus
 from ..wording import counted, key_text
 
@@ -20,9 +20,11 @@ _IDS_AT_ONCE = 2000
 
 
 def state_of(row: KeyStatus, action: str) -> str:
-    """What the action would end or replace. A form sends it back as ``seen``."""
+    """What the action would end or replace. A form sends it back as ``seen``, and steer.lua compares it."""
     if action == "resume":
-        return str(row.paused_for or math.inf)
+        return str(row.read_at + row.paused_for if row.paused_for else NEVER)
+    if action == "reset" and not row.circuit:
+        return str(row.read_at)
     if action == "reset":
         return "open" if row.circuit in ("open", "probing") else ""
     return row.override.value if row.override and action in ("set", "unset") else ""
@@ -58,23 +60,22 @@ class Action:
     def perform(self) -> dict[str, Any]:
         if self._name in ("release", "purge"):
             return self._remove()
-        if "seen" in self._form and self._name != "pause" and self._has_changed():
-            raise Conflict(f"{key_text(self._key)} has changed since you saw it, so nothing was done. Look again.")
         return {"done": " ".join(self._steer()) or "Nothing changed."}
 
     def _steer(self) -> list[str]:
-        control, key, guard = self._control, self._key, self._guard
+        control, key, guard, seen = self._control, self._key, self._guard, self._form.get("seen")
         match self._name:
             case "pause":
                 return wording.pause_outcomes(control.pause(key, self._duration, guard=guard))
             case "resume":
                 # A tenant's own pause has its own button.
-                return wording.resume_outcomes(key, control.resume(key, guard=guard, its_keys_too=False))
+                return wording.resume_outcomes(key, control.resume(key, guard=guard, its_keys_too=False, seen=seen))
             case "set":
-                return wording.set_outcomes(control.set(key, self._form.get("value", ""), self._duration, guard=guard))
+                value = self._form.get("value", "")
+                return wording.set_outcomes(control.set(key, value, self._duration, guard=guard, seen=seen))
             case "unset":
-                return wording.unset_outcomes(key, control.unset(key, guard=guard))
-        return wording.reset_outcomes(control.reset(key, guard=guard))
+                return wording.unset_outcomes(key, control.unset(key, guard=guard, seen=seen))
+        return wording.reset_outcomes(control.reset(key, guard=guard, seen=seen))
 
     def _remove(self) -> dict[str, Any]:
         """``taken`` and ``gone`` add up over the requests of one press."""
@@ -88,10 +89,3 @@ class Action:
         )
         text += f" {gone:,} of those counted no longer waited." if gone else ""
         return {"done": text, "totals": {"taken": taken, "gone": gone}}
-
-    def _has_changed(self) -> bool:
-        row = self._control.describe(self._key, guard=self._guard, limit=0)[0]
-        if self._name == "resume":
-            # The pause that was seen can only have become shorter.
-            return row.paused and float(state_of(row, "resume")) > self._form.get("seen", 0.0, float)
-        return state_of(row, self._name) != self._form["seen"]

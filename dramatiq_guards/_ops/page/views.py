@@ -48,12 +48,15 @@ def _key(control: Control, query: Query) -> Reading:
     key, guard = ExactKey(query["key"]), query["guard"]
     row, *below = control.describe(key, guard=guard, limit=_MOST_KEYS + 1)
     messages = list(control.list(key, guard=guard, limit=_MOST_MESSAGES, most_examined=_MOST_EXAMINED))
-    has_more_lines = len(below) > _MOST_KEYS and below[-1].waiting
+    waiting, is_partial = sum(each.waiting for each in (row, *below)), False
+    if len(below) > _MOST_KEYS and below[-1].waiting:
+        waiting, is_partial = control.count_held(key, guard=guard)
     values = {
         "row": row,
         "below": below[:_MOST_KEYS],
         "has_more": len(below) > _MOST_KEYS,
-        "waiting": control.count_held(key, guard=guard) if has_more_lines else sum(r.waiting for r in (row, *below)),
+        "waiting": waiting,
+        "is_partial": is_partial,
         "messages": messages,
         "is_complete": len(messages) < _MOST_MESSAGES and control.count() <= _MOST_EXAMINED,
     }
