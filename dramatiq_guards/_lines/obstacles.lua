@@ -1,9 +1,7 @@
 -- What keeps a message from starting: a key that has no room for it, or a better waiter in a key's line.
-local bookings = require('bookings')
 local claims = require('claims')
 local groups = require('groups')
 local lines = require('lines')
-local pools = require('pools')
 local ranks = require('ranks')
 local records = require('records')
 local request = require('request')
@@ -39,6 +37,11 @@ local function waits_for(claim)
   return claim.waits or claim.kind == 'lock'
 end
 
+-- When the claim has room for this waiter. Few keys have a booking.
+local function ready_for(claim, waiter, needs)
+  return lines.booking(claim.key) and require('bookings').ready_at(claim, waiter, needs) or claims.ready_at(claim)
+end
+
 -- A waiter that has had its turn gives way only to a better priority.
 local function goes_first(other, waiter, key, has_had_turn)
   local its_needs, needs = records.needs_of(other), records.needs_of(waiter)
@@ -61,14 +64,15 @@ local function gives_way_until(claim, waiter, needs, has_had_turn, is_front)
     local is_rival = other and other ~= waiter and (waits_for(claim) or other.state ~= 'alone')
     if is_rival and goes_first(other, waiter, claim.key, has_had_turn) then
       if is_own then return NEVER end
+      local pools = require('pools')
       local kept_until = pools.kept_until(claim, address, timers.LINE .. claim.key)
       if pools.is_own(address) then return kept_until end
       if kept_until > now then latest, places_kept = math.max(latest, kept_until), places_kept + 1 end
     end
   end
   -- A lock for several keeps one place for each of those pools, and the rest can be used.
-  if claim.kind == 'lock' and places_kept > 0 then return math.min(latest, bookings.room_at(claim, places_kept)) end
-  return latest
+  if claim.kind ~= 'lock' or places_kept == 0 then return latest end
+  return math.min(latest, require('bookings').room_at(claim, places_kept))
 end
 
 -- For a waiter that is first in its orders: the claim that holds it back longest, and until when.
@@ -76,7 +80,7 @@ end
 function obstacles.slowest(waiter, needs, at, is_front)
   local slowest, latest = nil, now
   for _, claim in ipairs(needs.claims) do
-    local ready_at = waits_for(claim) and bookings.ready_at(claim, waiter, needs) or obstacles.halted_until(claim.key)
+    local ready_at = waits_for(claim) and ready_for(claim, waiter, needs) or obstacles.halted_until(claim.key)
     -- A tie goes to where it stands, so that it does not move for nothing.
     if ready_at > latest or (slowest and ready_at == latest and claim.key == at) then
       slowest, latest = claim, ready_at
@@ -100,7 +104,7 @@ local function has_others_ahead(claim, waiter, needs)
     if require('orders').is_behind(waiter, needs, claim.key) then return true end
   elseif claim.kind == 'lock' and not claim.waits then
     -- It turns messages away, so those that wait for it count as holders.
-    return bookings.room_at(claim, require('orders').size(claim.key)) > now
+    return require('bookings').room_at(claim, require('orders').size(claim.key)) > now
   end
   return gives_way_until(claim, waiter, needs) > now
 end
@@ -109,7 +113,7 @@ end
 function obstacles.is_refused(waiter, needs)
   for _, claim in ipairs(needs.claims) do
     if not waits_for(claim) then
-      if bookings.ready_at(claim, waiter, needs) > now or has_others_ahead(claim, waiter, needs) then return true end
+      if ready_for(claim, waiter, needs) > now or has_others_ahead(claim, waiter, needs) then return true end
     end
   end
   return false
@@ -122,7 +126,7 @@ function obstacles.all(waiter, needs, won)
   local lane, group = groups.lane_for(needs)
   local lane_key = lane and groups.first_in(lane).ticket < waiter.ticket and group.at
   for _, claim in ipairs(needs.claims) do
-    local at = won[claim.key] and claims.ready_at(claim) or bookings.ready_at(claim, waiter, needs)
+    local at = won[claim.key] and claims.ready_at(claim) or ready_for(claim, waiter, needs)
     if at > now or (not won[claim.key] and (claim.key == lane_key or has_others_ahead(claim, waiter, needs))) then
       local obstacle = {claim = claim, at = at, weight = claim.kind == 'lock' and 2 * NEVER or at}
       if claim.kind == 'threads' then obstacle.weight = 0 end

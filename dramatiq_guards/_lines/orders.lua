@@ -5,7 +5,6 @@
 --
 -- The members of the sorted set `order:<key>` are a tenant, an address, a tab and a rank.
 local lines = require('lines')
-local pools = require('pools')
 local ranks = require('ranks')
 local records = require('records')
 local request = require('request')
@@ -50,7 +49,7 @@ function orders.is_behind(waiter, needs, key)
   for address, rank in pairs(lines.firsts(ORDER .. key, tenant_of(needs))) do
     if rank < own_rank then
       if address == needs.address or needs.ordered then return true end
-      if pools.gone_at(address) > request.now then other_address = address end
+      if require('pools').gone_at(address) > request.now then other_address = address end
     end
   end
   return other_address ~= nil, other_address

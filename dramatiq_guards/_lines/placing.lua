@@ -1,9 +1,7 @@
 -- Where a waiter goes. Only `place` decides that.
-local bookings = require('bookings')
 local claims = require('claims')
 local groups = require('groups')
 local obstacles = require('obstacles')
-local pools = require('pools')
 local ranks = require('ranks')
 local records = require('records')
 local request = require('request')
@@ -15,8 +13,9 @@ local placing = {}
 -- No lane stands for these waiters, so each has its own review.
 local IS_REVIEWED = {alone = true, booked = true}
 
-local function as_follower(waiter, needs)
-  return needs.address .. '\t' .. waiter.name
+-- The set of the waiters that are behind those of an address, and this waiter's member of it.
+local function as_follower(waiter, needs, address)
+  return require('pools').followers_of(address), needs.address .. '\t' .. waiter.name
 end
 
 -- Takes a waiter from wherever it stands. It is then 'loose', until the script puts it somewhere. It keeps its orders.
@@ -25,11 +24,11 @@ function placing.lift(waiter, needs)
   if state == 'loose' then return end
   if not state then groups.leave_lane(waiter, needs) end
   if state == 'alone' then groups.leave_alone(waiter, needs) end
-  if state == 'booked' then bookings.cancel(waiter, needs) end
+  if state == 'booked' then require('bookings').cancel(waiter, needs) end
   if IS_REVIEWED[state] then
     redis.call('ZREM', request.line_prefix .. 'reviews:' .. needs.address, timers.WAITER .. waiter.name)
   end
-  if waiter.follows then redis.call('SREM', pools.followers_of(waiter.follows), as_follower(waiter, needs)) end
+  if waiter.follows then redis.call('SREM', as_follower(waiter, needs, waiter.follows)) end
   records.count(records.BY_KEY, waiter.at, -1)
   timers.clear(needs.address, timers.WAITER .. waiter.name)
   records.edit(waiter).state, waiter.at, waiter.follows = 'loose', nil, nil
@@ -77,7 +76,7 @@ local function stays_behind(waiter, needs)
     if is_behind then
       placing.move(waiter, needs, 'behind', key)
       waiter.follows = other_address
-      if other_address then redis.call('SADD', pools.followers_of(other_address), as_follower(waiter, needs)) end
+      if other_address then redis.call('SADD', as_follower(waiter, needs, other_address)) end
       return true
     end
   end
@@ -126,10 +125,10 @@ function placing.place(waiter, has_thread, is_front)
   obstacles.note_stop(claim.key, at)
   if was_at and was_at ~= claim.key then records.edit(waiter).moves = (waiter.moves or 0) + 1 end
   local is_passed_over = was_at ~= claim.key and (waiter.moves or 0) >= obstacles.MOVES_WHEN_PASSED_OVER
-  local booked_for = is_passed_over and bookings.time_for(waiter, needs)
+  local booked_for = is_passed_over and require('bookings').time_for(waiter, needs)
   if booked_for then
     placing.move(waiter, needs, 'booked', claim.key)
-    bookings.book(waiter, needs, booked_for)
+    require('bookings').book(waiter, needs, booked_for)
     timers.advance(needs.address, timers.WAITER .. waiter.name, at)
   elseif needs.outside_lane[claim.key] then
     if waiter.state ~= 'alone' or was_at ~= claim.key then placing.move(waiter, needs, 'alone', claim.key) end

@@ -8,9 +8,12 @@ local ranks = {BAND = 11, TURN = 17, TICKET = 15, TENANT = 9}
 local TICKET_EPOCH = 1735689600000
 local TICKET = request.prefix .. 'ticket'
 local last_ticket
+-- Formatting a number is slow, and a script meets the same few again and again.
+local priority_texts, ticket_texts = {}, {}
 
 function ranks.band(priority, has_failed)
-  return string.format('%d%010.0f', has_failed and 1 or 0, priority + 2 ^ 31)
+  priority_texts[priority] = priority_texts[priority] or string.format('%010.0f', priority + 2 ^ 31)
+  return (has_failed and '1' or '0') .. priority_texts[priority]
 end
 
 function ranks.band_at(key, needs)
@@ -28,7 +31,9 @@ end
 
 -- A test's frozen clock may give negative tickets, which must sort as text too.
 function ranks.ticket(waiter)
-  return string.format('%015.0f', waiter.ticket + request.NEVER)
+  local ticket = waiter.ticket
+  ticket_texts[ticket] = ticket_texts[ticket] or string.format('%015.0f', ticket + request.NEVER)
+  return ticket_texts[ticket]
 end
 
 -- By priority and age alone. It never changes while the waiter waits, and no two waiters have the same.

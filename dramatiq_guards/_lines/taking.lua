@@ -3,7 +3,6 @@ local grants = require('grants')
 local groups = require('groups')
 local leases = require('leases')
 local placing = require('placing')
-local pools = require('pools')
 local records = require('records')
 local request = require('request')
 local timers = require('timers')
@@ -68,7 +67,7 @@ function taking.take(addresses, priorities, tokens)
     local waiter, in_turn = SERVE[string.sub(name, 1, 1)](string.sub(name, 2), address)
     if waiter and #taken == #tokens then
       -- This process has no thread for it, so other pools need not wait for this one (see pools.lua).
-      timers.advance(address, name, now - pools.BUSY_AFTER)
+      timers.advance(address, name, now - require('pools').BUSY_AFTER)
       break
     end
     if waiter then taken[#taken + 1] = grants.hand_out(waiter, tokens[#taken + 1], in_turn) end
