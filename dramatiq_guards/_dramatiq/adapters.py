@@ -63,14 +63,15 @@ def _not_yet_adapted(middleware: list[Any]) -> Iterator[Any]:
 
 def _after_the_locks(middleware: Any, hook: Callable[..., None], current: Current) -> Any:
     """A next step, a callback or a caller that waits for the result may need the locks of this message."""
+    is_results = isinstance(middleware, Results)
 
     def goes_on(options: dict[str, Any], of_actor: dict[str, Any]) -> bool:
-        if isinstance(middleware, Results):
+        if is_results:
             return bool(options.get("store_results", of_actor.get("store_results", middleware.store_results)))
         return not (options.keys().isdisjoint(CALLBACKS) and of_actor.keys().isdisjoint(CALLBACKS))
 
     def postponing(broker: Broker, message: MessageProxy, **ending: Any) -> None:
-        if (delivery := current()) and delivery.will_come_back and isinstance(middleware, Results):
+        if (delivery := current()) and is_results and delivery.will_come_back:
             # The message is not done, so it has no result yet.
             return
         if delivery and delivery.has_locks and goes_on(delivery.options, delivery.actor.options):

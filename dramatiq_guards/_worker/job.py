@@ -50,6 +50,9 @@ class Hold(Enum):
 class Job:
     claims: list[Claim] = []
     _needs: Needs | None = None
+    ticket: int | None = None
+    _origin: str | None = None
+    remaining, has_paid, is_early = 0, False, False
     hold = Hold.NOTHING
     grant: Grant | None = None
     #: What its circuit and its unique key are to hear of the run. An exception that no circuit counts is neither.
@@ -66,9 +69,10 @@ class Job:
         self.charges = Charges(runtime.corrections, self.actor_name)
         # What belongs to this wait is taken off the note, so that a later retry does not inherit it.
         self.note = note = note_of(options)
-        self.ticket, self._origin = note.pop("ticket", None), note.pop("id", None)
-        self.remaining, self.has_paid = note.pop("remaining", 0), note.pop("paid", False)
-        self.is_early = note.pop("early", False)
+        if note:
+            self.ticket, self._origin = note.pop("ticket", None), note.pop("id", None)
+            self.remaining, self.has_paid = note.pop("remaining", 0), note.pop("paid", False)
+            self.is_early = note.pop("early", False)
         self.taken = message if isinstance(message, TakenMessage) else None
         if self.taken:
             self.token, self.ticket, self._origin = self.taken.token, self.taken.waiter.ticket, self.taken.waiter.origin
@@ -218,7 +222,8 @@ class Job:
         if self.hold is Hold.NOTHING or self.hold is Hold.FREED:
             return
         self.hold = Hold.FREED
-        if not (ending := self._ending()):
+        has_only_quotas = self.grant and not (self.grant.leased or self.plan.circuit)
+        if has_only_quotas or not (ending := self._ending()):
             return
         if self.grant is None:
             # An admission whose answer was never read went on another connection, and may reach the store second.

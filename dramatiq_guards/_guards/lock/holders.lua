@@ -1,5 +1,4 @@
 -- The executions that have a lease on a key: a lock's holders, or a circuit's probe.
-local leases = require('leases')
 local request = require('request')
 local states = require('states')
 
@@ -17,7 +16,7 @@ function holders.count(state)
   if state.overflow then count, first_end = require('overflow').count(state.overflow) end
   if state.holders then
     for _, holder in pairs(state.holders) do
-      local ends = leases.end_of(holder)
+      local ends = require('leases').end_of(holder)
       local is_old = not holder.actor and require('old_workers').are_running()
       if is_old then ends = math.min(ends, now + RECHECK_OLD_LEASE) end
       if ends > now then count, first_end = count + 1, math.min(first_end, ends) end
@@ -30,12 +29,12 @@ end
 function holders.find(key, token)
   local state = states.of(key)
   local lease = state.holders and state.holders[token] or state.overflow and require('overflow').get(key, token)
-  return lease and leases.end_of(lease) > now and lease or nil
+  return lease and (lease.ends > now or require('leases').end_of(lease) > now) and lease or nil
 end
 
 function holders.add(key, starter, expire_after, grant)
   local state, count = states.edit(key), 0
-  local lease = leases.new(starter.since or now, starter.time_limit, expire_after)
+  local lease = require('leases').new(starter.since or now, starter.time_limit, expire_after)
   lease.message, lease.actor = starter.message, starter.actor
   state.holders = state.holders or {}
   for _ in pairs(state.holders) do count = count + 1 end
