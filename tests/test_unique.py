@@ -600,6 +600,16 @@ def test_a_store_that_loses_its_data_loses_no_debounced_send(on_redis, cleanup):
     wait_until(lambda: index.runs == [5])
 
 
+def test_most_of_a_backlog_collapses_without_a_second_trip_through_its_queue(on_redis, redis_server):
+    app, index = on_redis(), Indexer()
+    index.burst(1, 400)
+    redis_server.client.config_resetstat()
+    app.work(8)
+    settle_down(app, index, 400)
+    assert index.runs == [400]
+    assert redis_server.client.info("commandstats").get("cmdstat_rpush", {"calls": 0})["calls"] < 240
+
+
 def test_a_backlog_of_one_key_keeps_constant_state_that_then_goes_away(on_redis, redis_server):
     app, index, client = on_redis(lease="300ms"), Indexer(), redis_server.client
     index.burst(1, 1000)

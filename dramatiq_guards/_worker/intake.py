@@ -5,10 +5,13 @@ the broker's queue, where one tenant's flood would be ahead of everyone. Anythin
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from dramatiq import Actor, MessageProxy
+from msgspec import ValidationError
 
 from .._config.events import logger
 from .._dramatiq.adapters import needs_hooks_on_arrival, show_as_delayed
@@ -31,15 +34,20 @@ def take_in(runtime: Runtime, plan_for: PlanFor, batch: list[MessageProxy]) -> l
     queue = next((queue for queue in list(runtime.work_queues.values()) if queue.line.is_this_threads()), None)
     if not (queue and queue.line.is_open):
         return []
-    free, offered = queue.free_threads, []
+    free, offered, by_unique = queue.free_threads, [], defaultdict(list)
     for message in batch:
         actor = runtime.broker.actors.get(message.actor_name)
         plan = plan_for(actor) if actor else None
+        if plan and plan.unique:
+            by_unique[plan.unique].append(message)
         is_wanted = plan and (message.actor_name in runtime.crowded or (plan.is_fair and free <= 0))
         if plan and is_wanted and (job := _plain_job(runtime, plan, message)):
             offered.append((message, job))
         else:
             free -= 1
+    for unique, messages in by_unique.items():
+        with suppress(ValidationError):
+            unique.compare(messages)
     if not offered:
         return []
     # Their actors' earlier messages that still wait for a thread go first, so that they keep their order.

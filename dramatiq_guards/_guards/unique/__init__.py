@@ -5,6 +5,7 @@ docs/unique.md tells how, sends.lua describes what the store keeps, and collapsi
 
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import msgspec
 from dramatiq import Message, MessageProxy
@@ -74,6 +75,8 @@ class Unique(Request):
     max_wait: int | None = None
     #: Whether the message should have a number, but the store was down or its key has changed.
     unnumbered: bool = False
+    #: Whether its worker fetched a newer one with it.
+    outdated: bool = False
 
 
 class NumberSend(Request):
@@ -115,6 +118,7 @@ class UniqueDemand(Demand):
         self._debounce: int | None = options["debounce"] or None
         self._max_wait = _max_wait(options)
         self._key = options.compiled("unique_key", partial(_key_reader, options))
+        self._outdated = WeakValueDictionary[int, MessageProxy]()
         key = options["unique_key"]
         self.key_patterns = {KeyPattern(self._scope + ":", True) if key is True else KeyPattern.of(key, self._scope)}
 
@@ -157,6 +161,17 @@ class UniqueDemand(Demand):
             logger.debug("Message %r has no unique key: %s", message.message_id, type(error).__name__)
             return None
 
+    def compare(self, batch: list[MessageProxy]) -> None:
+        """Note which give way to a newer one of the batch. Otherwise each would go round the queue to wait for it."""
+        series: dict[tuple[str, int], dict[int, MessageProxy]] = {}
+        for message in batch:
+            noted = NotedSend.of(message)
+            if noted and (send := noted.send) and not (send.again or noted.during_run):
+                series.setdefault((noted.key, send.era), {})[send.number] = message
+        for by_number in series.values():
+            del by_number[max(by_number)]
+            self._outdated.update((id(message), message) for message in by_number.values())
+
     def turn_away(self, message: MessageProxy) -> str | None:
         """The key whose run was going on when the message was sent, if it is to be dropped for that."""
         noted = NotedSend.of(message)
@@ -165,7 +180,7 @@ class UniqueDemand(Demand):
     def unique(self, message: MessageProxy, claim: Claim) -> Unique:
         send = _send_of(message, claim.key)
         unnumbered = send is None and "send" in note_of(message.options)
-        return Unique(claim.key, send, self._debounce, self._max_wait, unnumbered)
+        return Unique(claim.key, send, self._debounce, self._max_wait, unnumbered, id(message) in self._outdated)
 
     def after_delivery(
         self, message: MessageProxy, claim: Claim, store: Store, back_in: int | None, origin: str | None
