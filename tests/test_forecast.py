@@ -229,7 +229,8 @@ def test_an_ordered_message_is_told_which_earlier_one_it_waits_for(start):
     fails.add(0)
     first, second = send(guards, call, 0, 1)
     told = why(guards, second)
-    assert told.behind == first.message_id and (told.starts_in or told.not_before) >= why(guards, first).wakes_in > 0
+    assert told.behind == first.message_id and told.not_before >= why(guards, first).wakes_in > 0
+    assert "keeps its place if it fails again" in told.doubt
     assert "That one waits for a fixed time" in in_words(guards, second)
 
 

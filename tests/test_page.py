@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+import threading
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -15,7 +16,7 @@ from support.on_call import SECRET, troubled_app
 from support.servers import free_port
 from werkzeug.test import Client
 
-from dramatiq_guards import ConfigurationError, Limit, Overlap, RetryAfter, web
+from dramatiq_guards import ConfigurationError, Control, Limit, Overlap, RetryAfter, observe, web
 
 FROM_THE_PAGE = {"Sec-Fetch-Site": "same-origin"}
 
@@ -189,6 +190,66 @@ def test_a_button_does_not_end_what_someone_else_began_since(tenants, action, se
     stale, fresh = after(*seen), after(*since)
     assert press(client(tenants), action, **stale).status_code == 409 and tenants.control.summary().unusual
     assert press(client(tenants), action, **fresh).status_code == 200 and not tenants.control.summary().unusual
+
+
+def test_a_change_just_before_a_buttons_own_is_noticed(tenants, monkeypatch):
+    tenants.control.set("crm:a", "5/h")
+    form, unset = form_of(client(tenants).get("/").text, "unset"), Control.unset
+
+    def after_another(control, *arguments, **keywords):
+        control.set("crm:a", "2/h")
+        return unset(control, *arguments, **keywords)
+
+    monkeypatch.setattr(Control, "unset", after_another)
+    assert press(client(tenants), "unset", **form).status_code == 409
+    assert tenants.control.describe("crm:a")[0].override.value == "2/h"
+
+
+@pytest.mark.parametrize("shown", [1, 11])
+def test_a_locks_reset_frees_only_the_holders_that_were_shown(on_redis, cleanup, shown):
+    app, began, may_end = on_redis(), [], threading.Event()
+    job = dramatiq.actor(
+        lambda: (began.append(1), may_end.wait()), actor_name="job", overlap_key=True, overlap_limit=20
+    )
+    app.work(shown + 1)
+    cleanup.callback(may_end.set)
+    for _ in range(shown):
+        job.send()
+    wait_until(lambda: len(began) == shown)
+    form = form_of(client(app).get("/key?guard=lock&key=@job").text, "reset")
+    wait_until(lambda: app.control.describe("@job")[0].read_at > int(form["seen"]))
+    job.send()
+    wait_until(lambda: len(began) > shown)
+    assert press(client(app), "reset", confirmed="yes", **form).status_code == 200
+    assert app.control.describe("@job")[0].holders == 1
+
+
+def test_an_ordered_message_shows_which_earlier_one_it_waits_for(start):
+    guards = start()
+    post = dramatiq.actor(lambda: 1 / 0, actor_name="post", overlap_key=True, overlap_ordered=True, min_backoff=60_000)
+    first, second = post.send(), post.send()
+    guards.run_due()
+    html = client(guards).get(f"/message?id={second.message_id}").text
+    assert f"behind message {first.message_id} at the lock @post. That one waits for a fixed time" in html
+
+
+def test_what_a_service_says_is_left_shows_for_the_key_and_its_messages(start):
+    guards = start(limiters={"crm": "9/s"})
+    headers = {"X-RateLimit-Limit": "60", "X-RateLimit-Remaining": "0", "X-RateLimit-Reset": "300"}
+    sync = dramatiq.actor(lambda: observe(headers), actor_name="sync", rate_limit="crm")
+    for _ in range(2):
+        message = sync.send()
+        guards.run_due()
+    for address in ("/", "/key?guard=rate&key=crm", f"/message?id={message.message_id}"):
+        assert "the service allows 0 of 60" in client(guards).get(address).text
+
+
+def test_a_limiters_total_says_when_it_is_only_of_the_longest_lines(tenants, monkeypatch):
+    monkeypatch.setattr("dramatiq_guards._ops.page.views._MOST_KEYS", 1)
+    tenants.send(*"aaaabbbcc")
+    assert "<span>6</span>" in client(tenants).get("/key?guard=rate&key=crm").text
+    monkeypatch.setattr("dramatiq_guards._ops.control._MOST_SUMMED", 2)
+    assert "<span>≥ 5</span>" in client(tenants).get("/key?guard=rate&key=crm").text
 
 
 def test_resuming_a_limiter_leaves_a_tenants_own_pause(tenants):

@@ -390,6 +390,12 @@ class _Contest:
         names = first.starts if have_same_keys else first.unguessed
         return {name for name in names if all(play.ahead.get(name) in (None, first.ahead[name]) for play in others)}
 
+    @cached_property
+    def _stopped_locks(self) -> set[str | None]:
+        """Those whose order waits for a message's backoff."""
+        sleeping = (each.needs for each in self.waiters.values() if each.state == "asleep")
+        return {key for needs in sleeping if needs.ordered for key in needs.orders}
+
     def outlook(self, waiter: Waiter) -> Outlook | None:
         """Nothing if the playing was cut short before its start."""
         forecast, name, first = self._forecast, waiter.name, self._plays[0]
@@ -402,6 +408,8 @@ class _Contest:
                 self._plays_alone[kin] = _Play(forecast, self._kins[kin])
             alone = self._plays_alone[kin]
             times, ahead = [alone.starts.get(name, forecast.now)], alone.ahead.get(name, 0)
+        elif waiter.state == "behind" and waiter.at in self._stopped_locks:
+            return Outlook(min(times), "an earlier message keeps its place if it fails again", ahead)
         elif _agree(min(times), max(times), forecast.now):
             return Outlook(times[0], None, ahead)
         doubts = [(key, first.rooms[key].doubt) for key in self.waiters[name].keys]
@@ -545,11 +553,13 @@ class Forecast:
             latest = max([at, *(room.start_of(claim, at, place) for room, claim, place in rooms)])
             return latest, [(claim.key, room.doubt) for room, claim, _ in rooms if room.doubt]
 
+        if not self.is_served(waiter):
+            return Outlook(NEVER)
         earliest, doubts = start(0)
         if doubts and _agree(earliest, start(NEVER)[0], self.now):
             doubts = []
         is_sure = is_plain and not doubts and not self.lacks_threads(waiter)
-        return Outlook(earliest if self.is_served(waiter) else NEVER, None if is_sure else self.doubt(waiter, doubts))
+        return Outlook(earliest, None if is_sure else self.doubt(waiter, doubts))
 
     def _typical(self, claim: Claim) -> Claim:
         """With the mean costs of the front of its key's line."""

@@ -311,7 +311,8 @@ class Operator:
             rest = batch[reading.keys_read :]
             return [*reading.states, *(run(rest) if rest else ())]
 
-        parts = list(batches(keys, _KEYS_AT_ONCE))
+        # A key's line costs as much to read as its state.
+        parts = list(batches(keys, _KEYS_AT_ONCE * 3 // 5 if most_lanes else _KEYS_AT_ONCE))
         # Of a long list, the store works on one part while the caller works on the last.
         with ThreadPoolExecutor(2) if len(parts) > 10 else nullcontext() as threads:
             yield from chain.from_iterable((threads.map if threads else map)(run, parts))

@@ -14,7 +14,7 @@ local now, input, prefix = request.now, request.input, request.line_prefix
 if input.command then return cjson.encode(redis.call(unpack(input.command))) end
 
 -- Keeps a script short. The caller asks again for the keys that are left.
-local MOST_FRONTS = 200
+local MOST_FRONTS = 100
 local names, answer = input.names or {}, {places = {}}
 local claims, overrides, ranks, rate
 

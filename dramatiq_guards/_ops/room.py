@@ -92,7 +92,8 @@ class Room:
         #: When each holder ends, and whether any of that is a guess.
         self._ends: list[float] = []
         self._is_guess = state.hold_time is None
-        self._hold_time = unknown if state.hold_time is None else round(state.hold_time * pace)
+        # Sums of such fractions are exact, so a tie stays a tie.
+        self._hold_time = unknown if state.hold_time is None else round(state.hold_time * pace * 256) / 256
         self._probed_at: float | None = state.now if state.holders else None
         if state.holders:
             sinces = [lease.since for lease in state.leases]
