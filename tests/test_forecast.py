@@ -15,6 +15,8 @@ import dramatiq_guards
 from dramatiq_guards import Limit
 
 MINUTE = 60_000
+#: The last ones have locks that come free together, and groups that take turns at their second quota.
+SEEDS = [*range(30), 55, 101, 121]
 LIMITERS = {
     "shared": "3/10s",
     "steady": Limit("1/3s", burst=2),
@@ -126,10 +128,18 @@ def is_true(told, start, ahead):
 @pytest.mark.parametrize("has_turns", [False, True])
 @pytest.mark.newest_only
 def test_the_forecast_is_what_then_happens(on_redis, clock, has_turns):
-    rows = [row for seed in range(30) for row in play(seed, on_redis(limiters=LIMITERS), clock, has_turns)]
+    rows = [row for seed in SEEDS for row in play(seed, on_redis(limiters=LIMITERS), clock, has_turns)]
     assert [row for row in rows if not is_true(*row)] == []
     assert sum(told.starts_in is not None for told, _, _ in rows) > len(rows) / 2 > 100
     assert all(told.doubt for told, _, _ in rows if told.starts_in is None)
+
+
+@pytest.mark.newest_only
+def test_a_time_from_only_the_front_of_the_lines_is_true_too(on_redis, clock, monkeypatch):
+    monkeypatch.setattr("dramatiq_guards._ops.forecast._MOST_WAITERS", 0)
+    rows = [row for seed in range(5, 22) for row in play(seed, on_redis(limiters=LIMITERS), clock, seed % 2)]
+    assert [told for told, start, _ in rows if not is_on_time(told, start)] == []
+    assert sum(told.starts_in is not None for told, _, _ in rows) > len(rows) / 5 > 20
 
 
 def test_a_backlog_too_large_to_read_is_foretold_from_the_front_of_its_line(on_redis, clock, monkeypatch):

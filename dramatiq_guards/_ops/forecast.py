@@ -14,11 +14,12 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from functools import cached_property
 from heapq import heappop, heappush
 from operator import attrgetter
-from statistics import fmean
+from statistics import fmean, pstdev
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from .._lines.claims import BROKER_LENGTH
 from .._lines.totals import pairs, time_of_ticket
 from .keys import name_of
 from .operator import NEVER, Claim, KeyState, Operator, Waiter, name_in_order
@@ -39,6 +40,7 @@ _MOVES_WHEN_PASSED_OVER = 2
 _UNKNOWNS = (1, 0.05), (4000, -0.05), (NEVER, 0.05)
 _THREADS = "it depends on when worker threads come free"
 _OTHERS = "it depends on how others fare at their other keys"
+_COSTS = "the messages that wait for {} differ in their costs"
 _TURNS = "it depends on where its tenant's turn falls in the round"
 _ticket = attrgetter("ticket")
 
@@ -376,14 +378,22 @@ class _Contest:
             kins[self._kin_of(waiter)].append(waiter)
         return kins
 
+    def _has_rough_turns(self) -> bool:
+        """Tenants take exact turns only within one group, at its first quota. Elsewhere, age has a say too."""
+        keys, groups = self._keys_that_count, {tuple(each.needs.fixed) for each in self.waiters.values()}
+        turns = [(key, stored) for (key, _), (stored, _) in self._forecast.turns.items() if key in keys]
+        if not turns:
+            return False
+        later_keys = next(iter(groups))[1:]
+        has_locks = any(key.startswith("lock:") for key in keys)
+        return len(groups) > 1 or has_locks or any(stored and key in later_keys for key, stored in turns)
+
     @cached_property
     def _sure_of_place(self) -> Container[str]:
         forecast, keys, (first, *others) = self._forecast, self._keys_that_count, self._plays
         if len(self._kins) == 1:
             return self.waiters
-        # Tenants take exact turns only within a group, and at its quotas. Elsewhere, age has a say too.
-        is_mixed = len({tuple(each.needs.fixed) for each in self.waiters.values()}) > 1
-        if any(key in keys for key, _ in forecast.turns) and (is_mixed or any(key.startswith("lock:") for key in keys)):
+        if self._has_rough_turns():
             return ()
         # No number of playings can try every length of a run, which may let those with other keys pass.
         have_same_keys = all(len(forecast.by_key[key]) == len(self.waiters) for key in keys)
@@ -525,74 +535,92 @@ class Forecast:
     def of_waiter(self, waiter: Waiter) -> Outlook:
         return self._played(waiter) or self._sampled(waiter)
 
-    def of_line(
-        self,
-        state: KeyState,
-    ) -> Outlook | None:
+    def of_line(self, state: KeyState) -> Outlook | None:
         """For the last that the key holds."""
-        fronts = state.firsts
         if held := [waiter for waiter in self.by_key.get(state.key, ()) if waiter.at == state.key]:
             outlooks = list(filter(None, map(self._played, held)))
             if len(outlooks) == state.waiting:
                 doubt = next(filter(None, (each.doubt for each in outlooks)), None)
                 return Outlook(max(each.at for each in outlooks), doubt)
-        if not fronts or not (claim := _claim_on(state.key, fronts[0])):
+        if not state.firsts or not (claim := _claim_on(state.key, state.firsts[0])):
             return None
-        place, is_plain = state.waiting, all(_needs_only(state.key, each) for each in fronts)
-        if any(rule.weighted for rule in claim.rules):
-            claim, place, is_plain = (
-                (self._typical(claim), place, is_plain) if len(self._keys) <= _FEW_KEYS else (claim, 1, False)
-            )
-        return self._bounded(fronts[0], [(state, claim, place)], self.now, is_plain)
+        is_plain = all(_needs_only(state.key, each) for each in state.firsts)
+        return self._bounded(state.firsts[0], [(state, claim, state.waiting)], self.now, is_plain)
 
     def _bounded(self, waiter: Waiter, places: list[tuple[KeyState, Claim, int]], at: float, is_plain: bool) -> Outlook:
         """By its place at each of some keys. If ``is_plain``, nothing else holds it or those ahead of it."""
-
-        def start(unknown: float) -> tuple[float, list[tuple[str, str | None]]]:
-            rooms = [(Room(state, unknown), claim, place) for state, claim, place in places]
-            latest = max([at, *(room.start_of(claim, at, place) for room, claim, place in rooms)])
-            return latest, [(claim.key, room.doubt) for room, claim, _ in rooms if room.doubt]
-
         if not self.is_served(waiter):
             return Outlook(NEVER)
+        cheapest = [(state, *self._at_least(waiter, claim, place)) for state, claim, place in places]
+
+        def start(unknown: float) -> tuple[float, list[tuple[str, str | None]]]:
+            latest, doubts = at, []
+            for state, claim, place, _ in cheapest:
+                room = Room(state, unknown)
+                latest = max(latest, room.start_of(claim, at, place))
+                doubts += [(claim.key, room.doubt)] if room.doubt else []
+            return latest, doubts
+
         earliest, doubts = start(0)
         if doubts and _agree(earliest, start(NEVER)[0], self.now):
             doubts = []
+        doubts += [(state.key, _COSTS) for state, _, _, costs_vary in cheapest if costs_vary]
         is_sure = is_plain and not doubts and not self.lacks_threads(waiter)
         return Outlook(earliest, None if is_sure else self.doubt(waiter, doubts))
 
-    def _typical(self, claim: Claim) -> Claim:
-        """With the mean costs of the front of its key's line."""
-        sample = self._operator.waiters(self._operator.list_line(claim.key, _SAMPLE))
-        rules = [rule for each in filter(None, (_claim_on(claim.key, each) for each in sample)) for rule in each.rules]
-        costs = {rule.id: [each.cost for each in rules if each.id == rule.id] or [rule.cost] for rule in claim.rules}
-        return replace(claim, rules=[replace(rule, cost=fmean(costs[rule.id])) for rule in claim.rules])
+    def _at_least(self, waiter: Waiter, claim: Claim, place: int) -> tuple[Claim, int, bool]:
+        """A claim and a place for the least that so many are likely to cost, and whether their costs vary."""
+        if place == 1 or not any(rule.weighted for rule in claim.rules):
+            return claim, place, False
+        if len(self._keys) > _FEW_KEYS:
+            return claim, 1, True
+        names = self._operator.list_line(waiter.at or claim.key, _SAMPLE)
+        claims = filter(None, (_claim_on(claim.key, each) for each in [waiter, *self._operator.waiters(names)]))
+        sample, rules = [rule for each in claims for rule in each.rules], []
+        for rule in claim.rules:
+            costs = [each.cost for each in sample if each.id == rule.id]
+            least = fmean(costs) - 2 * pstdev(costs) / math.sqrt(min(place, len(costs)))
+            rules.append(replace(rule, cost=max(least, min(costs))))
+        return replace(claim, rules=rules), place, len({(each.id, each.cost) for each in sample}) > len(rules)
 
     def _sampled(self, waiter: Waiter) -> Outlook:
-        states, key = self.describe(waiter.keys), waiter.at or ""
+        states, key, claims = self.describe(waiter.keys), waiter.at or "", waiter.needs.claims
         if waiter.state == "asleep":
-            at, claims = max(self.now, self.wake_times([waiter])[waiter.name]), waiter.needs.claims
+            at = max(self.now, self.wake_times([waiter])[waiter.name])
             is_alone = all(states[each.key].waiting <= (each.key == key) for each in claims)
             return self._bounded(waiter, [(states[each.key], each, 1) for each in claims], at, is_alone)
         if waiter.state == "behind":
-            own, leeway, (ahead, first) = 0, 0, self.ahead_in_order(waiter)
-            rivals = [first] if first else []
+            (ahead, first), leeway = self.ahead_in_order(waiter), 0
+            is_plain = all(_needs_only(key, each) for each in (waiter, first or waiter))
+            shared = {key, *(set(waiter.needs.fixed) & set(first.keys if first else ()))}
         else:
             own = self._operator.read([("ZRANK", f"{self._operator.lines}lane:{waiter.lane}", waiter.name)])[0] or 0
             ahead, leeway, rivals = self._ahead_in_line(waiter, own)
-        places = []
-        for claim in waiter.needs.claims:
-            # Those ahead of it need this key too, if all that were read do.
-            is_shared = claim.key == key or (rivals and all(claim.key in each.keys for each in rivals))
-            place = 1 + (ahead if is_shared else 0 if claim.key in waiter.needs.orders else own)
-            is_weighted = place > 1 and any(rule.weighted for rule in claim.rules)
-            places.append((states[claim.key], self._typical(claim) if is_weighted else claim, place))
-        is_plain = all(_needs_only(key, each) for each in [waiter, *rivals])
-        outlook = self._bounded(waiter, places, self.now, is_plain)._replace(ahead=ahead)
-        if leeway and not outlook.doubt:
-            latest = self._bounded(waiter, [(*each[:2], each[2] + leeway) for each in places], self.now, is_plain)
-            return outlook if _agree(outlook.at, latest.at, self.now) else outlook._replace(doubt=_TURNS)
+            is_plain = all(_needs_only(key, each) for each in [waiter, *rivals]) and not self._may_be_passed(
+                waiter, ahead
+            )
+            # Other lanes may be held at their other keys, so then only its own lane is sure to go first.
+            ahead, shared = ahead if is_plain else own, {key, *(set(waiter.keys) - set(waiter.needs.orders))}
+        # Those ahead of it cannot start either while another of their keys is stopped.
+        stopped = [state.key for state in states.values() if state.paused_by or state.open_until is not None]
+        is_plain = is_plain and (not ahead or stopped in ([], [key]))
+
+        def outlook_behind(count: int) -> Outlook:
+            places = [(states[each.key], each, 1 + count * (each.key in shared)) for each in claims]
+            return self._bounded(waiter, places, self.now, is_plain)._replace(ahead=ahead)
+
+        outlook = outlook_behind(ahead)
+        if leeway and not outlook.doubt and not _agree(outlook.at, outlook_behind(ahead + leeway).at, self.now):
+            return outlook._replace(doubt=_TURNS)
         return outlook
+
+    def _may_be_passed(self, waiter: Waiter, ahead: int) -> bool:
+        """Whether older ones of its actor, which need the same key, wait at their locks."""
+        needs = waiter.needs
+        if not needs.orders or waiter.at not in needs.fixed:
+            return False
+        ages = f"{self._operator.lines}ages:{needs.address[:BROKER_LENGTH]}{needs.actor}"
+        return int(self._operator.read([("ZRANK", ages, waiter.name)])[0] or 0) > ahead
 
     def _ahead_in_line(self, waiter: Waiter, own: int) -> tuple[int, int, list[Waiter]]:
         """How many are sure to be ahead, how many more may be, and the first waiters of the other lanes that were read.
@@ -600,13 +628,10 @@ class Forecast:
         ``own`` are ahead of it in its lane.
         """
         operator, key = self._operator, waiter.at or ""
-        lanes = {name: lane for name, *lane in (self._known[key].fronts if key else ())}
-        fronts = [
-            each
-            for each in (self._known[key].firsts if key else ())
-            if lanes[each.name][0] and each.name != waiter.name
-        ]
-        rivals = [each for each in fronts if each.state or each.lane != waiter.lane]
+        state = self._known.get(key)
+        lanes = {name: lane for name, *lane in (state.fronts if state else ())}
+        others = [each for each in (state.firsts if state else ()) if each.name != waiter.name and lanes[each.name][0]]
+        rivals = [each for each in others if each.state or each.lane != waiter.lane]
         older = operator.read(
             [("ZCOUNT", f"{operator.lines}lane:{each.lane}", "-inf", waiter.ticket) for each in rivals]
         )

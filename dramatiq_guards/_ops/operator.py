@@ -16,6 +16,7 @@ import msgspec
 from msgspec import Struct
 
 from .._config.errors import ConfigurationError
+from .._guards.rate.claim import Rule
 from .._lines.replies import Taken
 from .._lines.requests import RuleChange
 from .._lines.totals import Totals, milliseconds, pairs, read_totals, time_of_ticket
@@ -34,17 +35,6 @@ _NAME_LENGTH = 14
 #: How many keys one script is given, and how many entries one command reads, so that each stays short.
 _KEYS_AT_ONCE, _PAGE = 100, 500
 _INDEXES = {"open": "v1:open", "paused": "v2:paused", "overridden": "v2:override_ends"}
-
-
-class Rule(Struct, gc=False):
-    id: str
-    count: int
-    period: int
-    margin: int
-    cost: float
-    burst: int | None = None
-    weighted: bool = False
-    resets: tuple[int, int, int] | None = None
 
 
 class Claim(Struct, gc=False):

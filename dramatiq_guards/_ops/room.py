@@ -7,7 +7,8 @@ from collections import deque
 
 from msgspec.structs import replace
 
-from .operator import NEVER, Claim, KeyState, QuotaState, Rule
+from .._guards.rate.claim import Rule
+from .operator import NEVER, Claim, KeyState, QuotaState
 
 _EPSILON = 1e-9
 
