@@ -442,7 +442,7 @@ def test_operators_find_a_debounced_message_by_any_of_its_keys(start):
     guards.run_due()
     assert [row.id for row in guards.control.list("search")] == [message.message_id]
     answer = guards.control.why(message.message_id)
-    assert hold_text(answer) == "Unique holds it until its sends have paused, on @index:7."
+    assert hold_text(answer) == "Unique holds it until its sends have paused, on @index:7, for another 1h."
     assert answer.starts_in == pytest.approx(3_600_000, abs=60_000)
 
 
