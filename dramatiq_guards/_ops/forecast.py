@@ -528,7 +528,7 @@ class Forecast:
         contest = self._contests.get(waiter.keys[0])
         return contest.outlook(waiter) if contest else None
 
-    def doubt(self, waiter: Waiter, doubts: list[tuple[str, str | None]]) -> str:
+    def doubt(self, waiter: Waiter, doubts: Iterable[tuple[str, str | None]]) -> str:
         own = (doubt.format(name_of(key)) for key, doubt in doubts if doubt)
         return next(own, _THREADS if self.lacks_threads(waiter) else _OTHERS)
 
@@ -553,7 +553,7 @@ class Forecast:
             return Outlook(NEVER)
         cheapest = [(state, *self._at_least(waiter, claim, place)) for state, claim, place in places]
 
-        def start(unknown: float) -> tuple[float, list[tuple[str, str | None]]]:
+        def start(unknown: float) -> tuple[float, list[tuple[str, str]]]:
             latest, doubts = at, []
             for state, claim, place, _ in cheapest:
                 room = Room(state, unknown)
