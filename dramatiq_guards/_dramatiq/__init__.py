@@ -1,1 +1,1 @@
-"""Everything that touches Dramatiq's insides. tests/test_dramatiq_facts.py pins what it relies on."""
+"""Everything that touches Dramatiq's insides. tests/model/test_dramatiq_facts.py pins what it relies on."""

@@ -16,7 +16,7 @@ from support.servers import RedisServer
 from dramatiq_guards import Limit, Limiter, LimitExceeded
 from dramatiq_guards._store import clients, scripts
 
-STORE_PAGE = (Path(__file__).parent.parent / "docs" / "store.md").read_text()
+STORE_PAGE = (Path(__file__).parents[2] / "docs" / "store.md").read_text()
 RIGHTS = re.search(r"ACL SETUSER guards on >\S+ (.*?)```", STORE_PAGE, re.DOTALL)[1].split()
 HOUR = 3_600_000
 

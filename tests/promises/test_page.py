@@ -1,4 +1,4 @@
-"""The page over HTTP. tests/test_browser.py uses it in a browser."""
+"""The page over HTTP. tests/promises/test_browser.py uses it in a browser."""
 
 import re
 import subprocess
@@ -385,7 +385,7 @@ def test_without_the_extra_the_page_says_how_to_install_it(fleet):
 
 @pytest.mark.newest_only
 def test_the_example_has_tenants_a_backlog_and_an_outage(fleet, cleanup):
-    example = Path(__file__).parent.parent / "examples/on_call.py"
+    example = Path(__file__).parents[2] / "examples/on_call.py"
     address, http = serve(cleanup, example, env=fleet("").environment)
     expected = ("crm:acme", "crm:globex", "Circuit open", "Paused", "Override")
     wait_until(lambda: all(words in http.get(address).text for words in expected), 60, 0.5)

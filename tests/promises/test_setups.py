@@ -78,7 +78,7 @@ def test_the_guards_hold(fleet, source, arguments, command):
 
 def test_django_with_the_guards_listed_as_strings(fleet):
     workers = fleet("", DJANGO_SETTINGS_MODULE="settings", DRAMATIQ_GUARDS_LIMIT_BILLING="1/hour")
-    workers.environment["PYTHONPATH"] += os.pathsep + str(Path(__file__).with_name("django_project"))
+    workers.environment["PYTHONPATH"] += os.pathsep + str(Path(__file__).parent.with_name("django_project"))
 
     def in_django(code):
         setup = "import django; django.setup(); from shop.tasks import *; from django_dramatiq.models import Task\n"
@@ -157,7 +157,7 @@ def test_prometheus_serves_the_guards_metrics_and_counts_no_release_as_an_error(
         return expected <= set(lines) and all(0 < ages.get(name, 0) < 180 for name in growing) and lines
 
     lines = wait_until(complete_page, interval=0.3)
-    manual = (Path(__file__).parent.parent / "docs/monitoring.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/monitoring.md").read_text()
     rules = "".join(re.findall(r"```yaml(.*?)```", manual, re.S))
     assert set(re.findall(r"dramatiq_guards_\w+", rules)) < {re.split("[{ ]", line)[0] for line in lines}
     assert not [line for line in lines if "key=" in line]

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from support import wait_until
 
-PAGE = (Path(__file__).parent.parent / "docs/django.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/django.md").read_text()
 
 #: What `django-admin startproject` gives.
 USUAL_SETTINGS = """

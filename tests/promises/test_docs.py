@@ -19,7 +19,7 @@ from dramatiq_guards import Control
 from dramatiq_guards._config.schema import OPTIONS, SETTINGS
 from dramatiq_guards._ops.cli import cli
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 PAGES = {page.name: page for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]}
 
 

@@ -261,7 +261,7 @@ for refused in (False, True):
 def test_djangos_admin_shows_a_message_as_done_when_it_overtakes_its_own_release(fleet, waiting):
     variables = {"DRAMATIQ_GUARDS_LIMIT_BILLING": "100/s", "DRAMATIQ_GUARDS_WAITING": waiting}
     workers = fleet("", DJANGO_SETTINGS_MODULE="settings", **variables)
-    workers.environment["PYTHONPATH"] += os.pathsep + str(Path(__file__).with_name("django_project"))
+    workers.environment["PYTHONPATH"] += os.pathsep + str(Path(__file__).parent.with_name("django_project"))
     assert workers.python("-m", "django", "migrate").returncode == 0
     done = workers.python("-c", OVERTAKEN)
     assert done.stdout.split() == ["done", "done"], done.stderr
@@ -307,7 +307,7 @@ worker.stop()
 @pytest.mark.newest_only
 def test_django_shows_a_purged_ordered_message_as_skipped_and_a_review_outlives_its_connection(fleet):
     workers = fleet("", DJANGO_SETTINGS_MODULE="settings", DRAMATIQ_GUARDS_LIMIT_BILLING="100/s")
-    workers.environment["PYTHONPATH"] += os.pathsep + str(Path(__file__).with_name("django_project"))
+    workers.environment["PYTHONPATH"] += os.pathsep + str(Path(__file__).parent.with_name("django_project"))
     assert workers.python("-m", "django", "migrate").returncode == 0
     done = workers.python("-c", WITH_A_DATABASE)
     assert (done.stdout.split(), done.returncode) == (["skipped"], 0), done.stderr

@@ -139,7 +139,7 @@ def test_a_short_chaos_run(tmp_path, rabbit):
 
 
 def test_the_readmes_app(rabbit, fleet, redis_server):
-    readme = (Path(__file__).parent.parent / "README.md").read_text()
+    readme = (Path(__file__).parents[2] / "README.md").read_text()
     source = readme.split("```python\n")[1].split("```")[0].replace("redis import RedisBroker", "rabbitmq import *")
     workers = fleet(
         "from tasks import *\nfrom support.app import Recorder\nbroker.add_middleware(Recorder())",

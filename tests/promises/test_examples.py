@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 from support import most_at_once, wait_until
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 class Server(ThreadingHTTPServer):

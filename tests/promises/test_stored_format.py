@@ -15,7 +15,7 @@ from dramatiq_guards import Limit
 
 
 def load(server, name):
-    for line in (Path(__file__).parent / "stored" / name).read_text().splitlines():
+    for line in (Path(__file__).parents[1] / "stored" / name).read_text().splitlines():
         server.client.execute_command(*json.loads(line))
 
 
