@@ -333,8 +333,10 @@ def test_a_job_that_keeps_killing_its_worker_is_held_back_and_spends_attempts(fl
     workers.run("job.send(1)")
     workers.wait_for("released", 2)
     workers.run("Control(broker).resume('@job')")
-    for _ in range(3):
-        group.wait(30)
+    for deaths in (1, 2, 3):
+        # Dramatiq's main process may not end by itself, if its worker dies before it has said that it is up.
+        wait_until(lambda deaths=deaths: [each["number"] for each in workers.records("start")].count(0) == deaths)
+        workers.kill(group)
         group = workers.start(1, 2, wait=False)
     assert [run["number"] for run in workers.wait_for("run", timeout=20)] == [1]
     assert "died or stalled 3 times" in workers.log
