@@ -33,6 +33,8 @@ def admit(job: Job) -> Outcome | None:
     if job.plan.unique and not job.taken and (key := job.plan.unique.turn_away(job.message)):
         return Drop(key)
     job.work_out_claims()
+    if job.plan.unique and (claim := job.claim_of(UNIQUE.name)) and job.plan.unique.gives_way(job.message, claim):
+        return Drop(claim.key, "collapsed")
     if failure := too_costly(job):
         return failure
     if job.taken and outcomes.FREE_LAPSES < job.taken.waiter.lapses != job.note.get("lapses"):

@@ -222,7 +222,7 @@ class Delivery:
 
 
 def _store_has_seen(outcome: Outcome | None) -> bool:
-    """Whether the store itself chose this outcome of an admission, or it leaves the message as it was."""
+    """Whether the store has counted this outcome of an admission, or it leaves the message as it was."""
     if isinstance(outcome, Drop):
         return outcome.event == "collapsed"
     return isinstance(outcome, Wait | GiveBack) or (isinstance(outcome, Release) and not outcome.is_release)

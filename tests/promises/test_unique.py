@@ -607,7 +607,28 @@ def test_most_of_a_backlog_collapses_without_a_second_trip_through_its_queue(on_
     app.work(8)
     settle_down(app, index, 400)
     assert index.runs == [400]
-    assert redis_server.client.info("commandstats").get("cmdstat_rpush", {"calls": 0})["calls"] < 240
+    commands = redis_server.client.info("commandstats")
+    assert commands.get("cmdstat_rpush", {"calls": 0})["calls"] < 240
+    # Each of the guards' scripts reads the clock once.
+    assert commands["cmdstat_time"]["calls"] < 300
+
+
+@pytest.mark.parametrize("by_callable", [False, True])
+def test_an_urgent_send_in_the_middle_of_a_backlog_passes_its_priority_on(on_redis, by_callable):
+    def priority(version):
+        return {"other": 0, 150: -1}.get(version, 10)
+
+    app = on_redis()
+    index = Indexer(rate_limit="1/300ms", max_retries=1, wait_priority=priority if by_callable else None)
+    app.control.pause("@index", guard="rate")
+    for record, version in [(1, "other"), *((7, version) for version in range(1, 201))]:
+        own = {} if by_callable else {"wait_priority": priority(version)}
+        index.actor.send_with_options(args=(record, version), **own)
+    app.work(8)
+    wait_until(lambda: app.count("collapsed") == 199 and app.control.count() == 2)
+    app.control.resume("@index", guard="rate")
+    wait_until(lambda: len(index.runs) == 2)
+    assert index.runs == [200, "other"]
 
 
 def test_a_backlog_of_one_key_keeps_constant_state_that_then_goes_away(on_redis, redis_server):

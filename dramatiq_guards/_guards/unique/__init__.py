@@ -5,7 +5,6 @@ docs/unique.md tells how, sends.lua describes what the store keeps, and collapsi
 
 from functools import partial
 from typing import Any
-from weakref import WeakValueDictionary
 
 import msgspec
 from dramatiq import Message, MessageProxy
@@ -20,7 +19,7 @@ from ..._config.schema import NOTE
 from ..._config.settings import Options
 from ..._dramatiq.actors import is_composing
 from ..._dramatiq.neighbours import callbacks_of
-from ..._dramatiq.note import note_of
+from ..._dramatiq.note import has_run, note_of
 from ..._lines.claims import Claim
 from ..._lines.replies import Nothing
 from ..._lines.requests import Request
@@ -33,6 +32,8 @@ from .keys import all_arguments, unambiguous
 
 #: The default of ``debounce_max_wait``, in quiet periods.
 _QUIET_PERIODS = 10
+#: What ``compare`` writes on a delivery: the key at which it gives way, or how many have given way to it.
+_GIVES_WAY_AT, _REPLACES = "guards_gives_way_at", "guards_replaces"
 
 
 class Send(Struct, frozen=True, omit_defaults=True):
@@ -75,8 +76,8 @@ class Unique(Request):
     max_wait: int | None = None
     #: Whether the message should have a number, but the store was down or its key has changed.
     unnumbered: bool = False
-    #: Whether its worker fetched a newer one with it.
-    outdated: bool = False
+    #: How many older sends were fetched with it. They end with no request of their own.
+    replaces: int = 0
 
 
 class NumberSend(Request):
@@ -118,7 +119,7 @@ class UniqueDemand(Demand):
         self._debounce: int | None = options["debounce"] or None
         self._max_wait = _max_wait(options)
         self._key = options.compiled("unique_key", partial(_key_reader, options))
-        self._outdated = WeakValueDictionary[int, MessageProxy]()
+        self._has_fixed_priority = not callable(options["wait_priority"])
         key = options["unique_key"]
         self.key_patterns = {KeyPattern(self._scope + ":", True) if key is True else KeyPattern.of(key, self._scope)}
 
@@ -162,15 +163,24 @@ class UniqueDemand(Demand):
             return None
 
     def compare(self, batch: list[MessageProxy]) -> None:
-        """Note which give way to a newer one of the batch. Otherwise each would go round the queue to wait for it."""
-        series: dict[tuple[str, int], dict[int, MessageProxy]] = {}
-        for message in batch:
-            noted = NotedSend.of(message)
-            if noted and (send := noted.send) and not (send.again or noted.during_run):
-                series.setdefault((noted.key, send.era), {})[send.number] = message
-        for by_number in series.values():
-            del by_number[max(by_number)]
-            self._outdated.update((id(message), message) for message in by_number.values())
+        """Note which give way to a newer one of the batch. Otherwise each would go round the queue to wait for it.
+
+        The store must hear from a retry, and from one that may have a more urgent priority to pass on.
+        """
+        series: dict[tuple[str, int, str], dict[int, MessageProxy]] = {}
+        for message in batch if self._has_fixed_priority else ():
+            noted, options = NotedSend.of(message), message.options
+            if noted and (send := noted.send) and not (send.again or noted.during_run or has_run(options)):
+                urgency = f"{options.get('wait_priority')} {options.get('broker_priority')}"
+                series.setdefault((noted.key, send.era, urgency), {})[send.number] = message
+        for (key, _, _), by_number in series.items():
+            newest = by_number.pop(max(by_number))
+            vars(newest)[_REPLACES] = len(by_number)
+            for message in by_number.values():
+                vars(message)[_GIVES_WAY_AT] = key
+
+    def gives_way(self, message: MessageProxy, claim: Claim) -> bool:
+        return bool(vars(message).get(_GIVES_WAY_AT) == claim.key)
 
     def turn_away(self, message: MessageProxy) -> str | None:
         """The key whose run was going on when the message was sent, if it is to be dropped for that."""
@@ -180,7 +190,7 @@ class UniqueDemand(Demand):
     def unique(self, message: MessageProxy, claim: Claim) -> Unique:
         send = _send_of(message, claim.key)
         unnumbered = send is None and "send" in note_of(message.options)
-        return Unique(claim.key, send, self._debounce, self._max_wait, unnumbered, id(message) in self._outdated)
+        return Unique(claim.key, send, self._debounce, self._max_wait, unnumbered, vars(message).pop(_REPLACES, 0))
 
     def after_delivery(
         self, message: MessageProxy, claim: Claim, store: Store, back_in: int | None, origin: str | None

@@ -109,12 +109,12 @@ end
 
 local function decide_numbered(record, unique, arrival, needs)
   local key, send = unique.key, unique.send
+  sends.close(record, send.era, unique.replaces or 0)
   if stands_for(record, record.newest, send) or stands_for(record, record.highest, send) then
     return give_way(record, unique, arrival, needs)
   end
   if not may_replace(record, send) then return nil end
   local pending = pending_of(record)
-  if unique.outdated then return give_way(record, unique, arrival, needs) end
   if not record.newest or record.newest.number ~= send.number then become_newest(record, key, send) end
   -- A worker whose clock is ahead delivers a delayed message early.
   record.newest.asked = math.max(now, send.since)

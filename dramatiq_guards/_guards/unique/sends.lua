@@ -35,9 +35,9 @@ function sends.keep(key)
   state.remembered, record.kept = ends, ends
 end
 
--- Counts a message of that series as ended.
-function sends.close(record, series)
-  if series and series == record.era then record.open = math.max(record.open - 1, 0) end
+-- Counts a message of that series as ended, or so many.
+function sends.close(record, series, count)
+  if series and series == record.era then record.open = math.max(record.open - (count or 1), 0) end
 end
 
 function sends.is_newest(record, send)
