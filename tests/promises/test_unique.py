@@ -613,6 +613,22 @@ def test_most_of_a_backlog_collapses_without_a_second_trip_through_its_queue(on_
     assert commands["cmdstat_time"]["calls"] < 300
 
 
+def test_a_key_runs_although_its_worker_always_has_a_newer_send(on_redis):
+    app, index = on_redis(), Indexer()
+
+    @dramatiq.actor
+    def flood():
+        time.sleep(0.01)
+        index.send(7), flood.send()
+
+    for _ in range(100):
+        index.send(7), flood.send()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dramatiq.worker, "QUEUE_PREFETCH", 40)
+        app.work(2)
+    wait_until(lambda: len(index.runs) > 1)
+
+
 @pytest.mark.parametrize("by_callable", [False, True])
 def test_an_urgent_send_in_the_middle_of_a_backlog_passes_its_priority_on(on_redis, by_callable):
     def priority(version):

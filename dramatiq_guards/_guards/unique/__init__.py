@@ -3,6 +3,7 @@
 docs/unique.md tells how, sends.lua describes what the store keeps, and collapsing.lua decides.
 """
 
+import time
 from functools import partial
 from typing import Any
 
@@ -34,6 +35,8 @@ from .keys import all_arguments, unambiguous
 _QUIET_PERIODS = 10
 #: What ``compare`` writes on a delivery: the key at which it gives way, or how many have given way to it.
 _GIVES_WAY_AT, _REPLACES = "guards_gives_way_at", "guards_replaces"
+#: In seconds. Under a flood there is always a newer send, so now and then one must go on to the store.
+_LONGEST_COMPARISON = 0.1
 
 
 class Send(Struct, frozen=True, omit_defaults=True):
@@ -76,7 +79,7 @@ class Unique(Request):
     max_wait: int | None = None
     #: Whether the message should have a number, but the store was down or its key has changed.
     unnumbered: bool = False
-    #: How many older sends were fetched with it. They end with no request of their own.
+    #: How many older sends have given way to it in its worker. They end with no request of their own.
     replaces: int = 0
 
 
@@ -120,6 +123,9 @@ class UniqueDemand(Demand):
         self._max_wait = _max_wait(options)
         self._key = options.compiled("unique_key", partial(_key_reader, options))
         self._has_fixed_priority = not callable(options["wait_priority"])
+        #: The newest send of each key among those that were fetched lately.
+        self._newest: list[MessageProxy] = []
+        self._compared_since = 0.0
         key = options["unique_key"]
         self.key_patterns = {KeyPattern(self._scope + ":", True) if key is True else KeyPattern.of(key, self._scope)}
 
@@ -163,24 +169,27 @@ class UniqueDemand(Demand):
             return None
 
     def compare(self, batch: list[MessageProxy]) -> None:
-        """Note which give way to a newer one of the batch. Otherwise each would go round the queue to wait for it.
+        """Note which give way to a newer one in this worker. Otherwise each would go round the queue to wait for it.
 
         The store must hear from a retry, and from one that may have a more urgent priority to pass on.
         """
+        if time.monotonic() > self._compared_since + _LONGEST_COMPARISON:
+            self._newest, self._compared_since = [], time.monotonic()
         series: dict[tuple[str, int, str], dict[int, MessageProxy]] = {}
-        for message in batch if self._has_fixed_priority else ():
+        for message in self._newest + batch if self._has_fixed_priority else ():
             noted, options = NotedSend.of(message), message.options
-            if noted and (send := noted.send) and not (send.again or noted.during_run or has_run(options)):
+            is_fresh = not (has_run(options) or _GIVES_WAY_AT in vars(message))
+            if is_fresh and noted and (send := noted.send) and not (send.again or noted.during_run):
                 urgency = f"{options.get('wait_priority')} {options.get('broker_priority')}"
                 series.setdefault((noted.key, send.era, urgency), {})[send.number] = message
-        for (key, _, _), by_number in series.items():
-            newest = by_number.pop(max(by_number))
-            vars(newest)[_REPLACES] = len(by_number)
-            for message in by_number.values():
-                vars(message)[_GIVES_WAY_AT] = key
+        self._newest = all_newest = [by_number.pop(max(by_number)) for by_number in series.values()]
+        for newest, ((key, _, _), older) in zip(all_newest, series.items(), strict=True):
+            # A thread may have come for one since.
+            replaced = [vars(each) for each in older.values() if vars(each).setdefault(_GIVES_WAY_AT, key)]
+            vars(newest)[_REPLACES] = len(replaced) + sum(each.get(_REPLACES, 0) for each in [vars(newest), *replaced])
 
     def gives_way(self, message: MessageProxy, claim: Claim) -> bool:
-        return bool(vars(message).get(_GIVES_WAY_AT) == claim.key)
+        return bool(vars(message).setdefault(_GIVES_WAY_AT, "") == claim.key)
 
     def turn_away(self, message: MessageProxy) -> str | None:
         """The key whose run was going on when the message was sent, if it is to be dropped for that."""
