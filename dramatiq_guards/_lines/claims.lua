@@ -1,10 +1,8 @@
 -- What all kinds of claim have in common. A kind is a module with these functions:
---   ready_at(claim, state)                   the first time at which it could be taken
---   take(claim, starter, grant)              takes it, and adds to the grant what the worker must know
---   undo(claim, token, grant)                gives it back, for a message that did not run after all
---   finish(claim, ending, result, has_line)  ends an execution, if the kind holds anything while it runs
---   room_at(claim, ahead)                    for a quota or a lock, when it has room beside what is kept for others
---   spacing(claim)                           the time that one waiter stands for, for estimates
+--   ready_at(claim, state)       the first time at which it could be taken
+--   take(claim, starter, grant)  takes it, and adds to the grant what the worker must know
+--   room_at(claim, ahead)        for a quota or a lock, when it has room beside what is kept for others
+--   spacing(claim)               for a quota or a lock, the time that one waiter stands for, for estimates
 --
 -- A `starter` has the execution's `token`, and the message's `time_limit`, `tenant` and `warm_up`.
 local request = require('request')
@@ -16,7 +14,9 @@ function claims.kind_of(claim)
   if claim.kind == 'rate' then return require('rate') end
   if claim.kind == 'lock' then return require('lock') end
   if claim.kind == 'circuit' then return require('circuit') end
-  return require('threads')
+  -- A queue's threads always have room, since only a free thread takes a waiter. Their line is where tenants take
+  -- turns when threads are what is short.
+  return {ready_at = function() return request.now end, take = function() end}
 end
 
 -- When to try a key that has room at `at`. A pause makes that later, and the end of an override may make it sooner.

@@ -46,7 +46,7 @@ class Claim(Struct, frozen=True, omit_defaults=True, tag_field="kind"):
 
 
 class ThreadsClaim(Claim, frozen=True, tag="threads"):
-    """See threads.lua."""
+    """The claim on a queue's worker threads."""
 
     kind = "threads"
     needs_finish = False

@@ -67,7 +67,10 @@ end
 function grants.undo(waiter)
   local keys = {}
   for _, claim in ipairs(waiter.grant and records.needs_of(waiter).claims or {}) do
-    claims.kind_of(claim).undo(claim, waiter.lease.token, waiter.grant)
+    for index, rule in ipairs(claim.rules or {}) do
+      require('rate').refund(claim.key, rule, rule.cost, waiter.grant.receipts[claim.key][index])
+    end
+    require('holders').remove(claim.key, waiter.lease.token)
     lines.wake(claim.key)
     keys[claim.key] = true
   end

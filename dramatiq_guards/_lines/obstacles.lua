@@ -138,8 +138,8 @@ end
 
 -- For a message that has just joined the line, if that can be told.
 function obstacles.expected_wait(obstacle)
-  local claim = obstacle.claim
-  local spacing, waiting = claims.kind_of(claim).spacing(claim), records.waiting_at(claim.key)
+  local claim, kind = obstacle.claim, claims.kind_of(obstacle.claim)
+  local spacing, waiting = kind.spacing and kind.spacing(claim) or 0, records.waiting_at(claim.key)
   if claim.kind == 'lock' then return spacing > 0 and math.ceil(waiting * spacing) or nil end
   return obstacle.at < NEVER and math.ceil(obstacle.at - now + math.max(waiting - 1, 0) * spacing) or nil
 end

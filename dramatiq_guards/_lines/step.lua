@@ -17,12 +17,9 @@ local function finish(ending)
     local line, booking, order = prefix .. 'line:' .. key, prefix .. 'booking:' .. key, prefix .. 'order:' .. key
     local has_line = redis.call('EXISTS', line, booking, order) > 0
     if has_line then require('lines').wake(claim.key) end
-    local kind = claim.kind == 'lock' and require('lock') or require('circuit')
-    kind.finish(claim, ending, result, has_line)
+    local finishing = claim.kind == 'lock' and require('holders') or require('circuit_counts')
+    finishing.finish(claim, ending, result, has_line)
     if string.find(claim.key, '^unique:') then require('collapsing').on_finish(claim.key, ending) end
-  end
-  if result.opened and ending.actor then
-    require('openings').note(result.opened, require('states').edit(result.opened), ending.actor, ending.error)
   end
   -- The first request may have freed the lock.
   if request.repeated then result.lost = nil end

@@ -45,7 +45,7 @@ local function add_quotas(row, state, with_starts)
   local key, is_overridden = row.key, with_starts and overrides.on(row.key)[1]
   row.quotas, row.code_quotas = {}, is_overridden and {} or nil
   for id, counter in pairs(state.counters or {}) do
-    if counter.ends > now and not (string.find(key, '^circuit:') and id == require('circuit').RUNS) then
+    if counter.ends > now and not (string.find(key, '^circuit:') and id == require('circuit_counts').RUNS) then
       counter.id = id
       local is_plain = not overrides.on(key)[1] and not string.find(id, '/')
       local rule = is_plain and counter or require('overridden').rule_of(key, id, counter)
@@ -123,8 +123,8 @@ local function describe(key, state, waiting)
     row.paused_until, row.paused_by = paused_until, paused_until == imposed.paused and overrides.scope_of(key) or key
   end
   if string.find(key, '^circuit:') then
-    local circuit = require('circuit')
-    row.runs, row.restart_limit = circuit.counted(key, circuit.RUNS), circuit.restart_limit(state)
+    local counts = require('circuit_counts')
+    row.runs, row.restart_limit = counts.counted(key, counts.RUNS), require('circuit').restart_limit(state)
     row.open_until, row.doubtful, row.opening = state.open_until, state.doubtful, state.open_until and state.opening
   end
   return row

@@ -8,8 +8,7 @@ local request = require('request')
 local states = require('states')
 
 local now = request.now
--- The ids of its counters.
-local circuit = {EXCEPTIONS = 'exceptions', RUNS = 'runs'}
+local circuit = {}
 
 -- Nothing, unless the circuit is restarting.
 function circuit.restart_limit(state)
@@ -35,32 +34,6 @@ function circuit.take(claim, starter, grant)
     grant.probe = true
   end
   grant.counts_success = (state.counters or claim.share) and true
-end
-
-function circuit.undo(claim, token)
-  require('holders').remove(claim.key, token)
-end
-
--- How many the counter holds of the last decay.
-function circuit.counted(key, id)
-  local counter = require('rate').counter_of(key, {id = id})
-  return counter and require('window').used(key, {id = id, period = counter.period, margin = 0}, counter)
-end
-
-function circuit.finish(claim, ending, result, has_line)
-  local state = states.of(claim.key)
-  local was_leased = (state.holders or state.overflow) and require('holders').remove(claim.key, ending.token)
-  -- Only a probe speaks for an open circuit: other messages started before it opened.
-  if state.open_until and not ending.probe then return end
-  if ending.ended_as == 'success' then
-    require('circuit_counts').success(claim, result, has_line, was_leased)
-  elseif ending.ended_as == 'failure' then
-    require('circuit_counts').failure(claim, ending.message_id, result)
-  end
-end
-
-function circuit.spacing()
-  return 0
 end
 
 return circuit

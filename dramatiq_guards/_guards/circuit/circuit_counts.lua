@@ -4,12 +4,20 @@ local request = require('request')
 local states = require('states')
 
 local now = request.now
-local circuit_counts = {}
+-- The ids of its counters.
+local EXCEPTIONS, RUNS = 'exceptions', 'runs'
+local circuit_counts = {RUNS = RUNS}
 
 -- Keeps the state small. So many different messages leave no doubt, whatever the threshold.
 local MOST_CULPRITS = 500
 -- Each run of a restart has a lease in the state, so a restart ends at this size.
 local MOST_AT_ONCE = 128
+
+-- How many the counter holds of the last decay.
+function circuit_counts.counted(key, id)
+  local counter = require('rate').counter_of(key, {id = id})
+  return counter and require('window').used(key, {id = id, period = counter.period, margin = 0}, counter)
+end
 
 local function add_one(claim, id)
   require('rate').charge(claim.key, {id = id, count = claim.threshold, period = claim.decay, margin = 0}, 1)
@@ -38,12 +46,12 @@ local function widen_restart(claim, has_line)
   end
 end
 
-function circuit_counts.success(claim, result, has_line, was_leased)
+local function count_success(claim, result, has_line, was_leased)
   local state = states.of(claim.key)
   if state.open_until then return close(claim, result) end
   if was_leased and circuit.restart_limit(state) then widen_restart(claim, has_line) end
   if claim.share then
-    add_one(claim, circuit.RUNS)
+    add_one(claim, RUNS)
   elseif state.counters then
     clear_counters(claim.key, states.shorten(claim.key))
     state.culprits = nil
@@ -68,9 +76,9 @@ local function blame(claim, state, message_id)
 end
 
 local function has_failed_enough(claim)
-  local exceptions = circuit.counted(claim.key, circuit.EXCEPTIONS)
+  local exceptions = circuit_counts.counted(claim.key, EXCEPTIONS)
   if exceptions < claim.threshold then return false end
-  return not claim.share or exceptions / circuit.counted(claim.key, circuit.RUNS) >= claim.share - 1e-9
+  return not claim.share or exceptions / circuit_counts.counted(claim.key, RUNS) >= claim.share - 1e-9
 end
 
 local function time_to_next_probe(claim, state)
@@ -80,11 +88,11 @@ local function time_to_next_probe(claim, state)
   return math.min(state.open_for * (state.open_until <= now and 2 or 1), claim.decay)
 end
 
-function circuit_counts.failure(claim, message_id, result)
+local function count_failure(claim, ending, result)
   local state = states.edit(claim.key)
-  add_one(claim, circuit.EXCEPTIONS)
-  if claim.share then add_one(claim, circuit.RUNS) end
-  local is_certain = blame(claim, state, message_id)
+  add_one(claim, EXCEPTIONS)
+  if claim.share then add_one(claim, RUNS) end
+  local is_certain = blame(claim, state, ending.message_id)
   if not (state.open_until or has_failed_enough(claim)) then return end
   clear_counters(claim.key, state)
   -- The runs of a restart must not be taken for probes.
@@ -94,6 +102,16 @@ function circuit_counts.failure(claim, message_id, result)
   -- With nobody waiting to probe it, an open circuit is forgotten like any idle state.
   state.remembered = state.open_until + math.max(claim.decay, request.lease)
   result.opened, result.open_for = claim.key, state.open_for
+  if ending.actor then require('openings').note(claim.key, state, ending.actor, ending.error) end
+end
+
+function circuit_counts.finish(claim, ending, result, has_line)
+  local state = states.of(claim.key)
+  local was_leased = (state.holders or state.overflow) and require('holders').remove(claim.key, ending.token)
+  -- Only a probe speaks for an open circuit: other messages started before it opened.
+  if state.open_until and not ending.probe then return end
+  if ending.ended_as == 'success' then count_success(claim, result, has_line, was_leased) end
+  if ending.ended_as == 'failure' then count_failure(claim, ending, result) end
 end
 
 return circuit_counts

@@ -28,21 +28,6 @@ function lock.take(claim, starter, grant)
   state.limit, state.tenant = claim.limit, starter.tenant
 end
 
-function lock.undo(claim, token)
-  holders.remove(claim.key, token)
-end
-
-function lock.finish(claim, ending, result, has_line)
-  local holder = holders.remove(claim.key, ending.token)
-  if not holder then
-    result.lost = claim.key
-    return
-  end
-  local state, held = states.of(claim.key), now - holder.since
-  state.hold_time = has_line and math.ceil(0.8 * (state.hold_time or held) + 0.2 * held) or nil
-  state.remembered = has_line and now + request.lease or nil
-end
-
 function lock.spacing(claim)
   return (states.of(claim.key).hold_time or 0) / math.max(limit_in_force(claim), 1)
 end

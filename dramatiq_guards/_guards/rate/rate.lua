@@ -90,12 +90,6 @@ function rate.take(claim, starter, grant)
   state.tenant, state.totals = starter.tenant, totals
 end
 
-function rate.undo(claim, _, grant)
-  for index, rule in ipairs(claim.rules) do
-    rate.refund(claim.key, rule, rule.cost, grant.receipts[claim.key][index])
-  end
-end
-
 -- The longest that a start can go on counting.
 function rate.memory(claim)
   local memory = 0
