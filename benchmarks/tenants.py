@@ -11,7 +11,7 @@ from support.servers import RedisServer
 
 from dramatiq_guards._guards.rate.claim import RateClaim, Rule
 from dramatiq_guards._lines.claims import Needs, Route, stored
-from dramatiq_guards._lines.requests import Arrival, Done, Step
+from dramatiq_guards._lines.protocol import Arrival, Done, Step
 from dramatiq_guards._lines.store import Store
 from dramatiq_guards._ops.operator import Operator
 

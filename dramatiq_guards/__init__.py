@@ -2,14 +2,14 @@
 
 from ._config.errors import ConfigurationError, LimitExceeded, MaxAttemptsExceeded, StoreError
 from ._config.events import GuardEvent
+from ._config.headers import RetryAfter
 from ._config.keys import PER_MESSAGE
 from ._config.limits import Limit
 from ._config.locks import Overlap
 from ._config.policies import DROP, WAIT, Backoff, Jitter
-from ._config.retry_after import RetryAfter
 from ._guards.rate.charges import observe, settle
+from ._limiter import Limiter
 from ._limiter.acquisition import Grant
-from ._limiter.limiter import Limiter
 from ._ops.control import Control
 from ._ops.messages import MessageStatus, WaitingMessage
 from ._ops.status import KeyStatus

@@ -1,22 +1,38 @@
-"""What differs from one kind of broker to another."""
+"""Sending, acknowledging and dead-lettering, as each kind of broker needs it done."""
 
 import base64
+import math
 import sys
 import time
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any
 
 from dramatiq import Broker, Consumer, Message, MessageProxy
 from dramatiq.brokers.redis import RedisBroker
 from dramatiq.brokers.stub import StubBroker
-from dramatiq.common import xq_name
+from dramatiq.common import dq_name, xq_name
 from dramatiq.errors import ConnectionClosed
 
 from .._config.events import logger
-from .sending import LONGEST_DELAY, broker_errors, is_a, resend
+from .._store.connection import REDIS_ERRORS
+from .note import Note, note_of, with_note
+
+#: RabbitMQ closes a channel that holds a delayed message for 30 minutes, and SQS delays by at most 15.
+LONGEST_DELAY = 15 * 60_000
+
+#: What brokers let through in an outage, by module. Dramatiq 2 has renamed the first.
+_OUTAGES = {
+    "dramatiq.errors": ("ConnectionError", "BrokerConnectionError"),
+    "amqp.exceptions": ("ConnectionError",),
+    "botocore.exceptions": ("ConnectionError", "HTTPClientError", "ClientError"),
+    "kombu.exceptions": ("OperationalError",),
+    "pika.exceptions": ("AMQPError",),
+    "psycopg2": ("OperationalError", "InterfaceError"),
+}
 
 #: Marks a message that has failed for good, on a broker whose dead letters can only be reached by a nack.
 DEAD = "guards_dead"
@@ -32,18 +48,70 @@ for _, id in ipairs(ARGV) do
 end
 """
 
+_SET_BY_BROKER = ("eta", "redis_message_id")
+_options_being_resent: ContextVar[dict[str, Any] | None] = ContextVar("dramatiq_guards_resent", default=None)
 
-def is_rabbitmq(broker: Broker) -> bool:
-    return is_a(broker, "dramatiq.brokers.rabbitmq", "RabbitmqBroker")
+
+def _loaded(module: str, *names: str) -> tuple[Any, ...]:
+    """The classes that the program has imported. Importing one here would need its package."""
+    classes = vars(sys.modules[module]) if module in sys.modules else {}
+    return tuple(classes[name] for name in names if name in classes)
+
+
+def _is_a(broker: Broker, module: str, name: str) -> bool:
+    return isinstance(broker, _loaded(module, name))
+
+
+def _is_rabbitmq(broker: Broker) -> bool:
+    return _is_a(broker, "dramatiq.brokers.rabbitmq", "RabbitmqBroker")
 
 
 def _is_kombu(broker: Broker) -> bool:
-    return is_a(broker, "dramatiq_kombu_broker", "KombuBroker")
+    return _is_a(broker, "dramatiq_kombu_broker", "KombuBroker")
+
+
+def broker_errors() -> tuple[type[Exception], ...]:
+    """Those after which trying again may help."""
+    return (*REDIS_ERRORS, *(error for module, names in _OUTAGES.items() for error in _loaded(module, *names)))
+
+
+def has_delay_queue(broker: Broker, queue_name: str) -> bool:
+    """Whether workers hold its delayed messages. Otherwise they see one only when its delay has ended."""
+    return dq_name(queue_name) in broker.get_declared_delay_queues()
+
+
+def resend(broker: Broker, message: Message[Any], delay: int = 0) -> None:
+    """A long delay goes in parts. The message says how much remains."""
+    if delay > LONGEST_DELAY:
+        message = with_note(message, note_of(message.options) | Note(remaining=delay - LONGEST_DELAY))
+    if _is_a(broker, "dramatiq_pg", "PostgresBroker"):
+        # It overlooks a message that comes back before its last delivery is acknowledged.
+        delay = max(delay, 1000)
+    elif delay and not has_delay_queue(broker, message.queue_name):
+        # SQS would round down to whole seconds.
+        delay = math.ceil(delay / 1000) * 1000
+    token = _options_being_resent.set({k: v for k, v in message.options.items() if k not in _SET_BY_BROKER})
+    try:
+        broker.enqueue(message, delay=min(delay, LONGEST_DELAY) or None)
+    finally:
+        _options_being_resent.reset(token)
+
+
+def is_resending() -> bool:
+    return _options_being_resent.get() is not None
+
+
+def restore_if_resent(options: dict[str, Any]) -> bool:
+    """Other middleware takes a message that we resend for a new one. A tracer would move it to another trace."""
+    original = _options_being_resent.get()
+    if original is not None:
+        options.update(original)
+    return original is not None
 
 
 def why_no_copies(broker: Any) -> str | None:
     """What keeps a broker from holding safety copies."""
-    if is_a(broker, "dramatiq_pg", "PostgresBroker"):
+    if _is_a(broker, "dramatiq_pg", "PostgresBroker"):
         return "it has one row for a message, so a copy and a retry would overwrite each other"
     longest = broker.topology.max_delay_time if _is_kombu(broker) else None
     if longest is not None and longest.total_seconds() * 1000 < LONGEST_DELAY:
@@ -52,7 +120,7 @@ def why_no_copies(broker: Any) -> str | None:
 
 
 def rabbitmq_address(broker: Any) -> str | None:
-    if not is_rabbitmq(broker):
+    if not _is_rabbitmq(broker):
         return None
     hosts = broker.parameters if isinstance(broker.parameters, list) else [broker.parameters]
     return min(f"{each.host.replace('localhost', '127.0.0.1')}:{each.port}/{each.virtual_host}" for each in hosts)
@@ -60,7 +128,7 @@ def rabbitmq_address(broker: Any) -> str | None:
 
 def confirm_deliveries(broker: Any) -> None:
     """Without confirms, RabbitMQ may take a message's acknowledgement and lose the one that replaces it."""
-    if is_rabbitmq(broker):
+    if _is_rabbitmq(broker):
         broker.confirm_delivery = True
 
 
@@ -77,11 +145,11 @@ def dead_letter(broker: Any, message: MessageProxy) -> None:
             name, letter_id = f"{broker.namespace}:{xq_name(queue_name)}", str(uuid.uuid4())
             broker.client.hset(f"{name}.msgs", letter_id, letter.copy(options={"redis_message_id": letter_id}).encode())
             broker.client.zadd(name, {letter_id: int(time.time() * 1000)})
-        elif is_rabbitmq(broker):
+        elif _is_rabbitmq(broker):
             _publish(broker, xq_name(queue_name), letter.encode())
         elif _is_kombu(broker):
             broker._enqueue_message(broker.topology.get_dead_letter_queue_name(queue_name), letter)
-        elif is_a(broker, "dramatiq_sqs", "SQSBroker") and hasattr(broker, "dead_letter_queues"):
+        elif _is_a(broker, "dramatiq_sqs", "SQSBroker") and hasattr(broker, "dead_letter_queues"):
             if broker.dead_letter:
                 broker.dead_letter_queues[queue_name].send_message(
                     MessageBody=base64.b64encode(letter.encode()).decode()
@@ -94,10 +162,10 @@ def dead_letter(broker: Any, message: MessageProxy) -> None:
 
 def consume_all(broker: Broker, consume: Callable[..., Any], queue_name: str, prefetch: int, timeout: int) -> Consumer:
     """A consumer that goes on delivering, however many of its messages are unacknowledged."""
-    if not is_rabbitmq(broker):
+    if not _is_rabbitmq(broker):
         prefetch = sys.maxsize if isinstance(broker, RedisBroker | StubBroker) else _LARGEST_PREFETCH
     consumer: Consumer = consume(queue_name=queue_name, prefetch=prefetch, timeout=timeout)
-    if is_rabbitmq(broker):
+    if _is_rabbitmq(broker):
         vars(consumer)["iterator"] = _all_deliveries(consumer, queue_name, prefetch, timeout / 1000)
     return consumer
 
@@ -126,7 +194,7 @@ def nears_delivery_limit(consumer: Consumer) -> bool:
 
 def prefetched(broker: Broker, consumer: Any) -> int:
     """How many more messages the consumer can give without waiting."""
-    if is_rabbitmq(broker):
+    if _is_rabbitmq(broker):
         return int(consumer.channel.get_waiting_message_count())
     return len(getattr(consumer, "message_cache", ()))
 
@@ -138,7 +206,7 @@ def ack_all(broker: Broker, consumer: Any, messages: Sequence[MessageProxy]) -> 
         keys = [f"{space}:__acks__.{broker.broker_id}.{queue_name}", f"{space}:{queue_name}.msgs"]
         broker.client.register_script(_ACK_ALL)(keys, [each.options["redis_message_id"] for each in messages])
         consumer.queued_message_ids.difference_update(each.message_id for each in messages)
-    elif is_rabbitmq(broker):
+    elif _is_rabbitmq(broker):
         # These only queue up. A connection that has closed has given its messages back, and cannot be asked again.
         with suppress(ConnectionClosed):
             for message in messages:
@@ -154,7 +222,7 @@ def ack_all(broker: Broker, consumer: Any, messages: Sequence[MessageProxy]) -> 
 
 def resend_all(broker: Broker, messages: Sequence[tuple[Message[Any], int]], *, keeps_trying: bool = True) -> None:
     """Send messages, each with its delay, and return once the broker has them. An outage may make it send one twice."""
-    if len(messages) > 1 and is_rabbitmq(broker) and _resend_in_transaction(broker, messages):
+    if len(messages) > 1 and _is_rabbitmq(broker) and _resend_in_transaction(broker, messages):
         return
     for message, delay in messages:
         while True:
@@ -199,7 +267,7 @@ def flush_acknowledgements(broker: Broker, consumer: Any) -> None:
     """Send those that have queued up for the consumer's next read. Only its own thread may, or the one closing it."""
     if _is_kombu(broker):
         consumer._process_queued_ack_events()
-    elif is_rabbitmq(broker):
+    elif _is_rabbitmq(broker):
         # The consumer's next read meets the same error, and reconnects.
         with suppress(*broker_errors()):
             consumer.connection.process_data_events(0)

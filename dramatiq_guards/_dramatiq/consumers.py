@@ -12,8 +12,16 @@ from dramatiq.common import q_name
 from dramatiq.errors import DecodeError
 
 from .._config.events import logger
-from .brokers import DEAD, RETRY_SECONDS, ack_all, consume_all, dead_letter, flush_acknowledgements, prefetched
-from .sending import broker_errors
+from .brokers import (
+    DEAD,
+    RETRY_SECONDS,
+    ack_all,
+    broker_errors,
+    consume_all,
+    dead_letter,
+    flush_acknowledgements,
+    prefetched,
+)
 from .worker import is_consumer_thread
 
 

@@ -14,9 +14,9 @@ from .._config.errors import LimitExceeded, ScriptError, StoreError
 from .._config.events import GuardEvent
 from .._config.headers import Headers, quotas_in
 from .._config.limits import optional_limiter
-from .._guards.kinds import split_key
+from .._guards import split_key
 from .._guards.rate.charges import Charges, real_costs
-from .._lines import replies
+from .._lines import protocol
 from .._lines.claims import Claim
 from .._store.runner import Runner
 from .._worker.runtime import Runtime
@@ -28,7 +28,7 @@ _UNKNOWN_WAIT = 60_000
 
 
 class Acquired(Struct):
-    grant: replies.Grant | None = None
+    grant: protocol.Grant | None = None
     #: What holds the caller back, and for how long. A pause with no end has no wait.
     key: str = ""
     wait: int | None = None

@@ -2,7 +2,7 @@
 -- token has taken, its grant is undone first.
 -- Input:  token, arrival, needs (by name), addresses, unique, and wait_for: the keys that it may wait for.
 --         The body is the message
--- Reply:  see Admission in replies.py
+-- Reply:  see Admission in protocol.py
 local grants = require('grants')
 local obstacles = require('obstacles')
 local records = require('records')

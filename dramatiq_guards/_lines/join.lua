@@ -1,6 +1,6 @@
 -- Puts messages that have no thread in line, or to sleep.
--- Input:  arrivals (see Arrival in requests.py), needs (by name), and addresses. The bodies are the messages
--- Reply:  joined: for each arrival, see Joined in replies.py
+-- Input:  arrivals (see Arrival in protocol.py), needs (by name), and addresses. The bodies are the messages
+-- Reply:  joined: for each arrival, see Joined in protocol.py
 local obstacles = require('obstacles')
 local records = require('records')
 local reply = require('reply')

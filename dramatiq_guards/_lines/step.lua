@@ -1,5 +1,5 @@
 -- All that a process has to tell and to ask, in one round trip. Each part may be missing.
--- Input:  endings     executions whose locks are to be freed, and whose circuits told (see Ending in requests.py)
+-- Input:  endings     executions whose locks are to be freed, and whose circuits told (see Ending in protocol.py)
 --         done        taken waiters that have been dealt with (see Done)
 --         returned    the tokens of taken waiters that go back to their places, as their actors have not run
 --         aside       the same, for waiters whose actor this process lacks

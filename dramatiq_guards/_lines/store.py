@@ -6,20 +6,28 @@ from .._config.keys import printable
 from .._store.clients import Client
 from .._store.runner import Runner
 from .._store.scripts import script
-from .claims import Claim, StoredNeeds, broker_prefix
-from .replies import Admission, AllJoined, Beat, Fate, Fates, Grant, Joined, Nothing, Renewal, Reviews, Started, Stepped
-from .requests import Arrival, Copy, Execution, Request, Revision, Step
-
-
-class Start(Request):
-    token: str
-    claims: Sequence[Claim]
-    time_limit: int = 0
-    tenant: str | None = None
-    deadline: int | None = None
-    #: For operators, if it takes a lock: its id and its actor.
-    message: str | None = None
-    actor: str | None = None
+from .claims import StoredNeeds, broker_prefix
+from .protocol import (
+    Admission,
+    AllJoined,
+    Arrival,
+    Beat,
+    Copy,
+    Execution,
+    Fate,
+    Fates,
+    Grant,
+    Joined,
+    Nothing,
+    Renewal,
+    Request,
+    Reviews,
+    Revision,
+    Start,
+    Started,
+    Step,
+    Stepped,
+)
 
 
 class Store:

@@ -10,7 +10,7 @@ from .._config import values
 from .._config.errors import ConfigurationError
 from .._config.keys import KeyPattern, printable, scoped_key
 from .._config.limits import LimiterName
-from .._guards.kinds import KINDS, SLEEP, THREADS, UNREADABLE, Kind
+from .._guards import KINDS, SLEEP, THREADS, UNREADABLE, Kind
 from .._guards.rate.claim import RateClaim
 from .._worker.gate import Gate
 from .operator import operator_of

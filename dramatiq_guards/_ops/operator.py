@@ -17,8 +17,7 @@ from msgspec import Struct
 
 from .._config.errors import ConfigurationError
 from .._guards.rate.claim import Rule
-from .._lines.replies import Taken
-from .._lines.requests import RuleChange
+from .._lines.protocol import RuleChange, Taken
 from .._lines.totals import Totals, milliseconds, pairs, read_totals, time_of_ticket
 from .._store.clients import pattern_for
 from .._store.runner import Runner

@@ -14,7 +14,7 @@ from .._guards.lock import LockClaim
 from .._guards.rate import RateClaims
 from .._guards.rate.claim import RateClaim, Rule
 from .._lines.claims import Claim
-from .._lines.requests import OverrideRecord, RuleChange
+from .._lines.protocol import OverrideRecord, RuleChange
 from .._worker.gate import Gate
 from .keys import is_in, is_scope, kind_of, name_of, scope_of
 from .operator import operator_of

@@ -15,11 +15,11 @@ from .._config.errors import ConfigurationError, ScriptError
 from .._config.events import logger
 from .._config.keys import printable
 from .._config.parameters import Reader
+from .._dramatiq.brokers import resend
 from .._dramatiq.neighbours import show_as_purged
 from .._dramatiq.note import Note, decoded, note_of, with_note
-from .._dramatiq.sending import resend
 from .._lines.claims import BROKER_LENGTH, broker_prefix
-from .._lines.requests import Done, Step
+from .._lines.protocol import Done, Step
 from .._lines.totals import pairs
 from .._store.clients import pattern_for
 from .._worker.gate import Gate

@@ -1,7 +1,7 @@
 """Numbers, times and states in the words that the command and the page share."""
 
 from .._config.limits import Rate
-from .._guards.kinds import SLEEP, THREADS
+from .._guards import SLEEP, THREADS
 from .keys import kind_for
 from .messages import MessageStatus
 from .status import KeyStatus, Observed, Override, Quota

@@ -8,11 +8,9 @@ from .._config.events import logger
 from .._config.keys import printable
 from .._config.policies import DROP, WAIT, Action, Policy
 from .._dramatiq.note import Note, has_run
-from .._guards.kinds import RATE, UNIQUE, split_key
+from .._guards import RATE, UNIQUE, split_key
 from .._guards.rate.claim import rules_of
-from .._lines.replies import Admission
-from .._lines.requests import Request
-from .._lines.store import Start
+from .._lines.protocol import Admission, Request, Start
 from . import outcomes
 from .job import Job, first_of_each_kind
 from .line import TakenMessage

@@ -17,12 +17,12 @@ from dramatiq.middleware import Interrupt, MiddlewareError, SkipMessage, TimeLim
 
 from .._config.errors import LimitExceeded, MaxAttemptsExceeded, StoreError
 from .._config.events import logger
-from .._config.retry_after import RetryAfter
+from .._config.headers import RetryAfter
 from .._config.schema import MESSAGE_OPTIONS, NOTE
-from .._dramatiq.actors import wait_for_cancelled_coroutine
+from .._dramatiq.brokers import broker_errors, resend
 from .._dramatiq.note import Note, note_of, with_note
-from .._dramatiq.sending import broker_errors, resend
-from .._guards.kinds import UNIQUE
+from .._dramatiq.worker import wait_for_cancelled_coroutine
+from .._guards import UNIQUE
 from . import ordered
 from .admission import admit
 from .attempts import SharedBudget, min_backoff, retries_of, would_retry

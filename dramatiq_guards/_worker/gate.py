@@ -12,13 +12,11 @@ from .._config.events import logger
 from .._config.keys import KeyPattern
 from .._config.message_options import encode_for_sending
 from .._config.settings import Settings
-from .._dramatiq.actors import wrap_function
-from .._dramatiq.adapters import adapt_neighbours
+from .._dramatiq.brokers import restore_if_resent
 from .._dramatiq.consumers import Hooks
-from .._dramatiq.expiring_records import lengthen_default_lives
-from .._dramatiq.sending import restore_if_resent
-from .._dramatiq.worker import check_shape, filter_worker_log
-from .._guards.kinds import RATE
+from .._dramatiq.neighbours import adapt_neighbours, lengthen_default_lives
+from .._dramatiq.worker import check_shape, filter_worker_log, wrap_function
+from .._guards import RATE
 from .._guards.rate import RateClaims
 from .._lines.placement import check_store
 from .delivery import Delivery, call_guarded, current, free_locks_left, is_worth_logging

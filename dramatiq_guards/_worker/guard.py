@@ -11,7 +11,7 @@ from .._config.errors import ConfigurationError
 from .._config.events import logger
 from .._config.schema import ATTEMPT_OPTIONS, ORDER_OPTIONS, GuardSettings, details_of
 from .._config.settings import LIMIT_PREFIX, VARIABLES, Environment, Options, read_keywords
-from .._dramatiq.expiring_records import lengthen_default_lives
+from .._dramatiq.neighbours import lengthen_default_lives
 from .._guards import Demand
 from .._guards.circuit import CircuitDemand
 from .._guards.lock import LockDemand

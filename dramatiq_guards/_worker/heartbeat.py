@@ -8,8 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 from .._config.errors import ScriptError, StoreError
-from .._lines.replies import Beat
-from .._lines.requests import Ending, Execution, Step
+from .._lines.protocol import Beat, Ending, Execution, Step
 from .._lines.store import Store
 from .._store.background import Background
 

@@ -14,11 +14,10 @@ from dramatiq import Actor, MessageProxy
 from msgspec import ValidationError
 
 from .._config.events import logger
-from .._dramatiq.adapters import needs_hooks_on_arrival, show_as_delayed
 from .._dramatiq.brokers import resend_all
-from .._dramatiq.neighbours import close_old_connections
+from .._dramatiq.neighbours import close_old_connections, needs_hooks_on_arrival, show_as_delayed
 from .._dramatiq.note import OF_ONE_WAIT, Note, note_of
-from .._lines.replies import Joined
+from .._lines.protocol import Joined
 from .admission import too_costly
 from .job import Job
 from .line import MOST_A_STEP

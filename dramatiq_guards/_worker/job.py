@@ -18,13 +18,12 @@ from .._config.errors import StoreError
 from .._config.events import EventKind, GuardEvent
 from .._config.keys import one_line, printable
 from .._config.schema import NOTE
-from .._copies.keeper import delay_of_copy
+from .._copies import delay_of_copy
 from .._dramatiq.note import Note, note_of, with_note
-from .._guards.kinds import KINDS, split_key
+from .._guards import KINDS, split_key
 from .._guards.rate.charges import Charges
 from .._lines.claims import Claim, Needs, Route, StoredNeeds, stored
-from .._lines.replies import Finished, Grant
-from .._lines.requests import Arrival, Ending, Execution, Step
+from .._lines.protocol import Arrival, Ending, Execution, Finished, Grant, Step
 from .._store.runner import FORMAT
 from .attempts import Attempts
 from .line import Finish, TakenMessage

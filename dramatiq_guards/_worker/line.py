@@ -16,11 +16,10 @@ from .._config.keys import printable
 from .._dramatiq.consumers import LineMessage
 from .._dramatiq.note import decoded
 from .._dramatiq.worker import consumed_queues, is_paused
-from .._guards.kinds import UNREADABLE
+from .._guards import UNREADABLE
 from .._lines.claims import pool_of, split_address
 from .._lines.placement import Placement
-from .._lines.replies import Finished, Taken
-from .._lines.requests import Arrival, Done, Ending, Step
+from .._lines.protocol import Arrival, Done, Ending, Finished, Step, Taken
 from .heartbeat import Heartbeat
 
 T = TypeVar("T")

@@ -6,8 +6,7 @@ from dramatiq import Broker
 
 from .._config import values
 from .._config.settings import Settings
-from .._dramatiq.expiring_records import LONG_WAIT, expiring_records
-from .._dramatiq.neighbours import callbacks_of
+from .._dramatiq.neighbours import LONG_WAIT, callbacks_of, expiring_records
 from .._guards.rate import RateDemand
 from .attempts import max_retries
 from .plan import Plan

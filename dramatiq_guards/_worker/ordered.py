@@ -10,10 +10,10 @@ from typing import Any
 from dramatiq import Broker, Message, MessageProxy
 
 from .._config.errors import StoreError
+from .._dramatiq.brokers import resend
 from .._dramatiq.note import Note, note_of, with_note
-from .._dramatiq.sending import resend
-from .._guards.kinds import LOCK
-from .._lines.requests import Arrival
+from .._guards import LOCK
+from .._lines.protocol import Arrival
 from .job import Job
 from .outcomes import Wait
 from .plan import Plan

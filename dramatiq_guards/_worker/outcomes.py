@@ -14,11 +14,11 @@ from dramatiq import Message, RateLimitExceeded
 
 from .._config.errors import LimitExceeded, MaxAttemptsExceeded, StoreError
 from .._config.events import EventKind, logger
+from .._config.headers import RetryAfter
 from .._config.keys import actor_scope
 from .._config.policies import DOUBLING, WAIT, Timed, delay_of
-from .._config.retry_after import RetryAfter
 from .._dramatiq.note import Note, with_note
-from .._guards.kinds import CIRCUIT, RATE, SLEEP, split_key
+from .._guards import CIRCUIT, RATE, SLEEP, split_key
 from .attempts import max_backoff, plain_retry_after, would_retry
 from .job import Job
 

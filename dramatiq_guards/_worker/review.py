@@ -16,10 +16,10 @@ from .._config.events import logger
 from .._dramatiq.neighbours import close_old_connections
 from .._dramatiq.note import decoded
 from .._guards.rate.claim import rules_of
-from .._lines import replies
+from .._lines import protocol
 from .._lines.claims import Needs, Route, StoredNeeds, stored
 from .._lines.placement import Placement
-from .._lines.requests import Revision
+from .._lines.protocol import Revision
 from .._migrate import upgrade
 from .._store.background import Background
 from .plan import Plan
@@ -93,7 +93,7 @@ class Review(Background):
                 break
         return looked_at, changed
 
-    def _revision(self, review: replies.Review, all_needs: list[StoredNeeds]) -> Revision | None:
+    def _revision(self, review: protocol.Review, all_needs: list[StoredNeeds]) -> Revision | None:
         """Returns nothing if the waiter is to stay as it is. Otherwise its needs are added to the list."""
         message = decoded(review.body)
         if message and message.actor_name not in self._broker.actors:

@@ -1,5 +1,7 @@
 """What a worker process shares between its messages: the store, its work queues, its threads and its reports."""
 
+import asyncio
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -9,19 +11,18 @@ from .._config.errors import StoreError
 from .._config.events import GuardEvent, Reporter, logger
 from .._config.settings import Settings
 from .._config.values import duration_text
-from .._copies.keeper import Copies
+from .._copies import Copies
 from .._dramatiq.brokers import confirm_deliveries
 from .._dramatiq.consumers import Hooks, wrap_consumers
 from .._dramatiq.neighbours import has_prometheus
 from .._dramatiq.worker import replace_work_queue, will_consume
-from .._guards.kinds import split_key
+from .._guards import split_key
 from .._guards.rate.charges import Corrections
 from .._lines.claims import Route
 from .._lines.placement import Placement
-from .._lines.replies import Beat, Notice
+from .._lines.protocol import Beat, Notice
 from .._store.background import Background
 from .._store.subscription import Listener
-from .callers import Callers
 from .heartbeat import Heartbeat
 from .line import Line
 from .metrics import Metrics
@@ -29,8 +30,27 @@ from .plan import Plan
 from .review import Review
 from .work_queue import WorkQueue
 
+#: Dramatiq cannot interrupt a thread while it sleeps, so a long sleep is made of short ones.
+_NAP_SECONDS = 0.25
 #: In seconds. The rest of a longer backlog moves while the worker runs.
 _LONGEST_UPGRADE_AT_BOOT = 5
+
+
+class Callers:
+    """The clock that callers of ``acquire`` sleep by. The tester puts its own in its place."""
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    def deadline(self, timeout: float) -> float:
+        return self.now() + timeout
+
+    def sleep_until(self, end: float) -> None:
+        while (left := end - self.now()) > 0:
+            time.sleep(min(left, _NAP_SECONDS))
+
+    async def sleep_until_async(self, end: float) -> None:
+        await asyncio.sleep(end - self.now())
 
 
 class Runtime:

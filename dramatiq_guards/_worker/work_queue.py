@@ -14,7 +14,7 @@ from typing import Any
 from dramatiq import MessageProxy
 
 from .._dramatiq.worker import WorkItem
-from .._lines.requests import Step
+from .._lines.protocol import Step
 from .._lines.store import Store
 from .heartbeat import Heartbeat
 from .line import MOST_A_STEP, Finish, Line, TakenMessage

@@ -13,8 +13,8 @@ from dramatiq.middleware import SkipMessage
 from freezegun.api import freeze_factories
 
 from .._config.values import Duration
-from .._worker.callers import Callers
 from .._worker.delivery import Delivery, current
+from .._worker.runtime import Callers
 
 POLL_SECONDS = 0.002
 

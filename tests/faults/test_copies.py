@@ -12,7 +12,7 @@ from dramatiq.errors import ConnectionClosed
 from dramatiq.middleware import MiddlewareError
 from support import wait_until
 
-from dramatiq_guards._copies.keeper import Copies
+from dramatiq_guards._copies import Copies
 from dramatiq_guards._dramatiq.brokers import resend_all
 from dramatiq_guards._dramatiq.consumers import Hooks, wrap_consumers
 from dramatiq_guards._worker.gate import find_gate

@@ -12,8 +12,8 @@ from support.proxy import Proxy
 from support.servers import RedisServer
 
 from dramatiq_guards._guards.lock import LockClaim
-from dramatiq_guards._lines.requests import Execution
-from dramatiq_guards._lines.store import Start, Store
+from dramatiq_guards._lines.protocol import Execution, Start
+from dramatiq_guards._lines.store import Store
 from dramatiq_guards._store.subscription import Listener
 
 APP = """

@@ -8,7 +8,8 @@ from support.clocks import SteppedRedis
 
 from dramatiq_guards._guards.rate.claim import RateClaim, Rule
 from dramatiq_guards._limiter.acquisition import acquire, withdraw
-from dramatiq_guards._lines.store import Start, Store
+from dramatiq_guards._lines.protocol import Start
+from dramatiq_guards._lines.store import Store
 
 pytestmark = pytest.mark.newest_only
 

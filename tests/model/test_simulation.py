@@ -12,7 +12,8 @@ from support.histories import history_count
 from support.rules import LEASE
 from support.world import ACTORS, Pool, World, circuit, lock, rate
 
-from dramatiq_guards._lines.store import Start, Store
+from dramatiq_guards._lines.protocol import Start
+from dramatiq_guards._lines.store import Store
 
 pytestmark = pytest.mark.newest_only
 

@@ -18,7 +18,7 @@ from dramatiq_guards._guards.rate.charges import Change, correct
 from dramatiq_guards._guards.rate.claim import RateClaim, Rule
 from dramatiq_guards._limiter.acquisition import acquire
 from dramatiq_guards._lines.claims import Needs, Route, stored
-from dramatiq_guards._lines.requests import Arrival, Done, Revision, Step
+from dramatiq_guards._lines.protocol import Arrival, Done, Revision, Step
 from dramatiq_guards._lines.store import Store
 from dramatiq_guards._ops.operator import Operator
 from dramatiq_guards._ops.wording import quota_text

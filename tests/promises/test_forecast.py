@@ -38,7 +38,7 @@ class Workers:
 
     def send(self, actor, *arguments, **options):
         from dramatiq_guards._lines.claims import stored
-        from dramatiq_guards._lines.requests import Arrival
+        from dramatiq_guards._lines.protocol import Arrival
 
         message = actor.message_with_options(args=arguments, attempts=1, **options)
         id, proxy = f"m{len(self.claims)}", dramatiq.MessageProxy(message)
@@ -50,7 +50,7 @@ class Workers:
         self.run(7)
 
     def run(self, milliseconds, ended_as="success"):
-        from dramatiq_guards._lines.requests import Done, Ending, Step
+        from dramatiq_guards._lines.protocol import Done, Ending, Step
 
         clock, addresses, end = self.clock, list(self.addresses), self.clock.now + milliseconds
         while True:

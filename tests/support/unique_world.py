@@ -9,8 +9,7 @@ from math import inf
 
 from dramatiq_guards._guards.unique import FollowSend, Numbered, NumberSend, Send, Unique, UniqueClaim
 from dramatiq_guards._lines.claims import Needs, Route, stored
-from dramatiq_guards._lines.replies import Nothing
-from dramatiq_guards._lines.requests import Arrival, Done, Ending, Execution, Step
+from dramatiq_guards._lines.protocol import Arrival, Done, Ending, Execution, Nothing, Step
 from dramatiq_guards._lines.store import Store
 
 LEASE, HOUR, DAY = 3000, 3_600_000, 86_400_000

@@ -11,8 +11,8 @@ from dramatiq_guards._guards.lock import LockClaim
 from dramatiq_guards._guards.rate.charges import Change, correct
 from dramatiq_guards._guards.rate.claim import RateClaim, Rule
 from dramatiq_guards._lines.claims import Needs, Route, stored
-from dramatiq_guards._lines.requests import Arrival, Done, Ending, Execution, Revision, Step
-from dramatiq_guards._lines.store import Start, Store
+from dramatiq_guards._lines.protocol import Arrival, Done, Ending, Execution, Revision, Start, Step
+from dramatiq_guards._lines.store import Store
 from dramatiq_guards._ops.operator import Operator, name_for
 
 from .rules import BEAT, LEASE, PROMPT, Rules

@@ -12,8 +12,7 @@ from ..._config.policies import DOUBLING, Timed, timed
 from ..._config.settings import Options
 from ..._dramatiq.note import note_of
 from ..._lines.claims import Claim
-from .. import Demand
-from ..kinds import CIRCUIT
+from .. import CIRCUIT, Demand
 
 
 class CircuitClaim(Claim, frozen=True, tag="circuit"):

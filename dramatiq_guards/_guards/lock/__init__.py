@@ -12,8 +12,7 @@ from ..._config.parameters import Reader
 from ..._config.policies import WAIT
 from ..._config.settings import Options
 from ..._lines.claims import Claim
-from .. import Demand
-from ..kinds import LOCK
+from .. import LOCK, Demand
 
 
 class LockClaim(Claim, frozen=True, tag="lock"):

@@ -17,8 +17,7 @@ from ..._config.limits import Limit, LimiterName, Limits, cost, limits, retuned
 from ..._config.parameters import CallParameters, Parameters, Reader, checked
 from ..._config.settings import Options, Settings
 from ..._lines.claims import Claim
-from .. import Demand
-from ..kinds import RATE
+from .. import RATE, Demand
 from .claim import RateClaim, Rule
 
 Claims = Reader[list[Claim]]

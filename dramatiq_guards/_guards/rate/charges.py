@@ -14,12 +14,11 @@ from msgspec.structs import replace
 from ..._config import values
 from ..._config.errors import ScriptError, StoreError
 from ..._config.events import logger
-from ..._config.headers import Headers, Quota, quotas_in
+from ..._config.headers import Headers, Quota, RetryAfter, quotas_in
 from ..._config.limits import LimiterName, optional_limiter, singular
 from ..._config.limits import cost as parse_cost
-from ..._config.retry_after import RetryAfter
 from ..._lines.claims import Claim
-from ..._lines.replies import Grant
+from ..._lines.protocol import Grant
 from ..._lines.store import Store
 from ..._store.runner import Runner
 from .claim import RateClaim, Rule, keys_to_pause, limits_for, rules_of, units_of

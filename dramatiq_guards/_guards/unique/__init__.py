@@ -18,16 +18,14 @@ from ..._config.keys import KeyPattern, actor_scope, printable, scoped_key
 from ..._config.parameters import Reader
 from ..._config.schema import NOTE
 from ..._config.settings import Options
-from ..._dramatiq.actors import is_composing
 from ..._dramatiq.neighbours import callbacks_of
 from ..._dramatiq.note import has_run, note_of
+from ..._dramatiq.worker import is_composing
 from ..._lines.claims import Claim
-from ..._lines.replies import Nothing
-from ..._lines.requests import Request
+from ..._lines.protocol import Nothing, Request
 from ..._lines.store import Store
 from ..._store.runner import FORMAT
-from .. import Demand
-from ..kinds import UNIQUE
+from .. import UNIQUE, Demand
 from ..lock import LockClaim
 from .keys import all_arguments, unambiguous
 

@@ -25,7 +25,7 @@ from werkzeug.utils import send_from_directory
 from ..._config.errors import ConfigurationError, StoreError
 from ..._config.events import logger
 from ..._config.keys import printable
-from ..._guards.kinds import KINDS
+from ..._guards import KINDS
 from ..._store.connection import REDIS_ERRORS
 from ..._worker.guard import gate_of
 from ..._worker.metrics import Gauges
