@@ -1,6 +1,7 @@
 -- Says what to do with each safety copy that a worker keeps, and notes that worker as its keeper.
 -- Input:  broker: how its addresses start; broker_name; kept, each with id and origin; discarded: the origins
---         of copies that the worker has discarded or sent on
+--         of copies that the worker has discarded or sent on; spent: those that it has spent, for a store that may
+--         have lost its data before it told their keepers
 -- Reply:  fates, in the order of `kept`:
 --           keep     its waiter is in the store
 --           discard  its waiter has ended
@@ -9,7 +10,6 @@
 local copies = require('copies')
 local old_waiters = require('old_waiters')
 local records = require('records')
-local reply = require('reply')
 local request = require('request')
 local waiters = require('waiters')
 
@@ -18,7 +18,8 @@ local input, prefix = request.input, request.prefix
 -- After the store has lost its data, workers get this long to say which messages they have run.
 local HEAD_START = 2000
 
-for _, origin in ipairs(input.discarded) do copies.note_discarded(origin) end
+for _, origin in ipairs(input.discarded or {}) do copies.note_discarded(origin) end
+for _, origin in ipairs(input.spent or {}) do copies.restore_spent(origin) end
 
 local epoch = tonumber(redis.call('GET', request.line_prefix .. 'epoch')) or request.now
 local is_settled = math.abs(request.now - epoch) >= HEAD_START
@@ -42,5 +43,5 @@ local function fate_of(copy)
 end
 
 local fates = {}
-for index, copy in ipairs(input.kept) do fates[index] = fate_of(copy) end
-return reply.with({fates = reply.list(fates)})
+for index, copy in ipairs(input.kept or {}) do fates[index] = fate_of(copy) end
+return request.answer({fates = request.list(fates)})

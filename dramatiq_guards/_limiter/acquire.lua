@@ -3,7 +3,6 @@
 -- Reply:  the grant; or else key: what holds it back, and wait; and if it can wait so long, ticket and sleep
 local claims = require('claims')
 local rate = require('rate')
-local reply = require('reply')
 local request = require('request')
 local states = require('states')
 
@@ -47,7 +46,7 @@ local function reserve(times, turn)
   return ticket, back_at - now
 end
 
-return reply.once(function()
+return request.once(function()
   local times, turn, key = {}, now, nil
   for index, claim in ipairs(input.claims) do
     if input.ticket then require('callers').withdraw(claim.key, input.ticket) end

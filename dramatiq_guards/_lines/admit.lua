@@ -6,7 +6,6 @@
 local grants = require('grants')
 local obstacles = require('obstacles')
 local records = require('records')
-local reply = require('reply')
 local request = require('request')
 local states = require('states')
 local waiters = require('waiters')
@@ -57,7 +56,7 @@ local function wait_or_refuse(found)
   return waiting(waiter, blocked, obstacles.expected_wait(found[1]), is_free)
 end
 
-return reply.once(function()
+return request.once(function()
   local taken, name = waiters.find(arrival)
   -- The broker has delivered it twice, or its lease ended before this thread asked. The waiter stands for it.
   if taken and not (taken.lease and taken.lease.token == input.token) then

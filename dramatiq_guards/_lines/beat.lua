@@ -6,7 +6,6 @@ local leases = require('leases')
 local notices = require('notices')
 local pools = require('pools')
 local records = require('records')
-local reply = require('reply')
 local request = require('request')
 local timers = require('timers')
 
@@ -49,12 +48,12 @@ for _, address in ipairs(request.input.addresses) do
   if due_in[address] then redis.call('HSET', pools.SERVED, address, now) end
 end
 
-return reply.with({
+return request.answer({
   now = now,
   due_in = next(due_in) and due_in,
   epoch = epoch,
   is_subscribed = leases.is_connected(request.worker),
   has_more = require('sweep')(AT_ONCE) or has_more,
   has_old_waiters = redis.call('EXISTS', unpack(SIGNS_OF_OLD_FORMATS)) > 0,
-  notices = reply.list(notices.take()),
+  notices = request.list(notices.take()),
 })

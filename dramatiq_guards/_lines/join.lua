@@ -3,7 +3,6 @@
 -- Reply:  joined: for each arrival, see Joined in protocol.py
 local obstacles = require('obstacles')
 local records = require('records')
-local reply = require('reply')
 local request = require('request')
 local states = require('states')
 local waiters = require('waiters')
@@ -34,7 +33,7 @@ local function join_if_blocked(arrival, body)
   local waiter = waiters.receive(arrival, body)
   waiters.line_up(waiter)
   local expected_wait = blocked[1] and obstacles.expected_wait(found[1])
-  return {ticket = waiter.ticket, blocked = reply.list(blocked), expected_wait = expected_wait}
+  return {ticket = waiter.ticket, blocked = request.list(blocked), expected_wait = expected_wait}
 end
 
 local function join(arrival, body)
@@ -55,7 +54,7 @@ local function join(arrival, body)
   return {ticket = waiter.ticket}
 end
 
-return reply.once(function()
+return request.once(function()
   local joined = {}
   for index, arrival in ipairs(request.input.arrivals) do
     joined[index] = (arrival.if_blocked and join_if_blocked or join)(arrival, request.body(index))

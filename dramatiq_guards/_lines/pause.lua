@@ -2,7 +2,6 @@
 -- The sorted set `paused` lists them for operators.
 -- Input:  keys, duration, and from an operator, scopes: the keys whose pause also holds for all the keys in them
 local overrides = require('overrides')
-local reply = require('reply')
 local request = require('request')
 local states = require('states')
 
@@ -19,4 +18,4 @@ for _, key in ipairs(input.keys) do
   require('lines').wake(key)
 end
 for _, scope in ipairs(input.scopes or {}) do redis.call('ZADD', overrides.PAUSED_SCOPES, 'GT', ends, scope) end
-return reply.with({})
+return request.answer({})

@@ -4,7 +4,6 @@
 local holders = require('holders')
 local overrides = require('overrides')
 local records = require('records')
-local reply = require('reply')
 local request = require('request')
 local states = require('states')
 local timers = require('timers')
@@ -41,4 +40,4 @@ for _, execution in ipairs(input.executions) do
     redis.call('SET', request.prefix .. 'running:' .. execution.copy_origin, 1, 'PX', request.lease)
   end
 end
-return reply.with({lost = reply.list(lost)})
+return request.answer({lost = request.list(lost)})

@@ -9,7 +9,6 @@ local claims = require('claims')
 local groups = require('groups')
 local placing = require('placing')
 local records = require('records')
-local reply = require('reply')
 local request = require('request')
 local timers = require('timers')
 local waiters = require('waiters')
@@ -103,5 +102,5 @@ while subjects[looked_at + 1] and bytes < MOST_BYTES do
   end
 end
 local has_more = looked_at < #subjects or #subjects == input.most
-answer[1] = reply.with({reviews = reply.list(picked), looked_at = looked_at, has_more = has_more})
+answer[1] = request.answer({reviews = request.list(picked), looked_at = looked_at, has_more = has_more})
 return answer

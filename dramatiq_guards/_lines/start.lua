@@ -3,12 +3,11 @@
 -- Input:  token, claims, time_limit, tenant, deadline, and with a lock, message and actor
 -- Reply:  the grant, or nothing if `admit` must decide
 local claims = require('claims')
-local reply = require('reply')
 local request = require('request')
 
 local input, now = request.input, request.now
 
-return reply.once(function()
+return request.once(function()
   if input.deadline and now >= input.deadline then return {}, true end
   local waiting, prefix = {}, request.line_prefix
   for _, claim in ipairs(input.claims) do

@@ -5,7 +5,6 @@
 --         aside       the same, for waiters whose actor this process lacks
 --         tokens, addresses, priorities   a token for each free thread, and whose waiters they may take
 -- Reply:  finished: for each ending; taken; due_in: for each address; and the taken messages
-local reply = require('reply')
 local request = require('request')
 
 local input = request.input
@@ -26,7 +25,7 @@ local function finish(ending)
   return result
 end
 
-local answer = reply.once(function()
+local answer = request.once(function()
   local finished, is_repeatable = {}, true
   for index, ending in ipairs(input.endings or {}) do
     finished[index] = finish(ending)
@@ -39,9 +38,9 @@ local answer = reply.once(function()
     for _, token in ipairs(input.returned or {}) do grants.give_back(token) end
     for _, token in ipairs(input.aside or {}) do grants.give_back(token, true) end
   end
-  local result = {finished = reply.list(finished)}
+  local result = {finished = request.list(finished)}
   if not input.tokens then return result, is_repeatable end
-  result.taken = reply.list(require('taking').take(input.addresses, input.priorities, input.tokens))
+  result.taken = request.list(require('taking').take(input.addresses, input.priorities, input.tokens))
   local timers = require('timers')
   timers.save()
   result.due_in = {}

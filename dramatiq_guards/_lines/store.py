@@ -1,4 +1,4 @@
-"""What workers ask of the store. Each method runs the Lua file of its name."""
+"""What workers ask of the store. Each method runs one Lua file."""
 
 from collections.abc import Iterable, Sequence
 
@@ -104,7 +104,7 @@ class Store:
         return self._run("keep", names | {"kept": kept, "discarded": discarded}, Fates).fates
 
     def restore_spent(self, origins: Sequence[str]) -> None:
-        self._run("restore_spent", {"origins": origins}, Nothing)
+        self._run("keep", {"spent": origins}, Nothing)
 
     def confirm_writes(self) -> None:
         self._run("confirm_writes", {}, Nothing)

@@ -5,7 +5,6 @@
 local leases = require('leases')
 local old_waiters = require('old_waiters')
 local ranks = require('ranks')
-local reply = require('reply')
 local request = require('request')
 local states = require('states')
 local waiters = require('waiters')
@@ -90,7 +89,7 @@ local function list_routes()
     local served = tonumber(redis.call('HGET', V2 .. 'served', stored[index])) or 0
     routes[#routes + 1] = {address = stored[index], text = stored[index + 1], is_served = served > now - request.lease}
   end
-  return reply.list(routes)
+  return request.list(routes)
 end
 
 -- The oldest waiters of the wanted addresses, as entries of their lists. Also returns each entry's address.
@@ -131,7 +130,7 @@ local function pick()
     answer[#answer + 1], bytes = body, bytes + #body
   end
   if picked[1] then redis.call('SET', MOVER, request.worker, 'PX', MOVER_LASTS) end
-  batch.waiters = reply.list(picked)
+  batch.waiters = request.list(picked)
 end
 
 -- A full Redis lets a script write only if it begins by deleting.
@@ -143,5 +142,5 @@ batch.has_more = require('old_workers').follow() or list_first_format() or delet
 if not batch.has_more and input.old_addresses[1] then
   if mover and mover ~= request.worker then batch.must_wait = true else pick() end
 end
-answer[1] = reply.with(batch)
+answer[1] = request.answer(batch)
 return answer

@@ -4,7 +4,6 @@
 local lines = require('lines')
 local overrides = require('overrides')
 local records = require('records')
-local reply = require('reply')
 local request = require('request')
 local states = require('states')
 
@@ -43,7 +42,7 @@ function actions.reset(key)
   end
   local paused, halted = not state.damaged and state.paused or nil, state.halted
   for id in pairs(state.counters or {}) do redis.call('DEL', states.log_of(key, id)) end
-  if state.opening then require('openings').forget(key, state) end
+  if state.opening then require('circuit_counts').forget_opening(key, state) end
   for field in pairs(state) do state[field] = nil end
   state.paused, state.halted = paused, halted
   redis.call('ZREM', request.shared_prefix .. 'open', key)
@@ -155,7 +154,7 @@ local function has_changed(key, action, seen)
   return string.find(key, '^circuit:') and (states.of(key).open_until and 'open' or '') ~= seen
 end
 
-return reply.once(function()
+return request.once(function()
   if input.seen and has_changed(input.names[1], input.action, input.seen) then return {{changed = true}}, true end
   local answers = {}
   for _, name in ipairs(input.names) do answers[#answers + 1] = actions[input.action](name) or nil end

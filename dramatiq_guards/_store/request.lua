@@ -1,15 +1,14 @@
--- What every script starts with: its request, the store's clock, and the names of the keys.
+-- How every script starts and ends: with its request, the store's clock and the names of the keys, and with writing
+-- what it has changed and answering in JSON.
 local clock = redis.call('TIME')
--- These come as one argument, because the client takes longer to send six than this takes to split them.
+-- These come as one argument, because the client takes longer to send six than this takes to split them. The first
+-- two are the connection's name and its count of requests, by which a repeated request is known.
 local sender, number, repeated, worker, lease, warm_up = string.match(ARGV[2], '(%S+) (%d+) (%d) (%S+) (%d+) (%d+)')
 
 local request = {
   input = cjson.decode(ARGV[1]),
   -- The encoded messages that came with it, counted from 1.
   body = function(index) return ARGV[2 + index] end,
-  -- The connection's name and its count of requests, by which a repeated request is known.
-  sender = sender,
-  number = number,
   repeated = repeated == '1',
   -- The process that asks, and its settings.
   worker = worker,
@@ -35,6 +34,40 @@ function request.has_overrides()
     has_overrides = redis.call('EXISTS', request.prefix .. 'overrides', request.prefix .. 'paused_scopes') > 0
   end
   return has_overrides
+end
+
+-- These modules keep their changes in memory. States go last, because how long one is kept can depend on its line.
+local function commit()
+  local loaded = package.loaded
+  if loaded.ranks then loaded.ranks.save() end
+  if loaded.timers then loaded.timers.save() end
+  if loaded.records then loaded.records.save() end
+  if loaded.states then loaded.states.save() end
+end
+
+function request.answer(result)
+  commit()
+  return cjson.encode(result)
+end
+
+-- For work that must not be done twice. A request that is repeated after a lost reply gets the first answer.
+-- `work` returns the answer, and then true if doing it twice is harmless, so that the answer need not be stored.
+function request.once(work)
+  local name = request.prefix .. 'reply:' .. sender
+  local last = request.repeated and redis.call('GET', name)
+  if last then
+    local its_number, answer = string.match(last, '^(%d+) (.*)')
+    if its_number == number then return answer end
+  end
+  local result, is_repeatable = work()
+  local answer = request.answer(result)
+  if not is_repeatable then redis.call('SET', name, number .. ' ' .. answer, 'PX', lease) end
+  return answer
+end
+
+-- cjson would write an empty list as an object, so a reply leaves it out.
+function request.list(items)
+  return items[1] ~= nil and items or nil
 end
 
 return request

@@ -4,7 +4,7 @@
 --   counters    by rule, the quota used or the exceptions counted (see rate.lua)
 --   holders     by token, the lease of each holder of a lock, or of a circuit's probe
 --   overflow    is there if it has more holders than those (see overflow.lua)
---   opening     since when and why a circuit is open (see openings.lua)
+--   opening     since when and why a circuit is open (see circuit_counts.lua)
 --   remembered  the state is kept at least until then
 --   saved       when it was last written
 --   swept       whether the sorted set `idle` says when to look at it again
@@ -49,8 +49,7 @@ function states.of(key)
       require('overflow').hide_pause(state)
     end
     if state.saved and state.saved > now + 1000 then
-      local clock_steps = require('clock_steps')
-      clock_steps.follow(state)
+      require('clock_steps').follow(state)
       edited[key] = true
     end
   else
@@ -99,7 +98,8 @@ end
 
 local function save(key, state)
   local name, ends = shared_prefix .. 'state:' .. key, prune(key, state)
-  if state.opening and (ends <= now or not state.open_until) then require('openings').forget(key, state) end
+  local has_closed = state.opening and (ends <= now or not state.open_until)
+  if has_closed then require('circuit_counts').forget_opening(key, state) end
   if ends <= now then
     redis.call('DEL', name)
     return

@@ -1,4 +1,10 @@
 -- Counts a circuit's successes and failures, which open and close it. circuit.lua lists the state's fields.
+--
+-- For operators, its field `opening` says since when and why a circuit is open:
+--   since         when it opened. A failed probe does not change that
+--   actor, error  the last failure
+--   actors        all that have failed on it since, as a set
+-- For each of those actors, the sorted set `openings` has an entry that sorts by actor and then by `since`.
 local circuit = require('circuit')
 local request = require('request')
 local states = require('states')
@@ -26,6 +32,23 @@ end
 local function clear_counters(key, state)
   for id in pairs(state.counters or {}) do redis.call('DEL', states.log_of(key, id)) end
   state.counters = nil
+end
+
+local function entry_of(actor, since, key)
+  return string.format('%s\n%014.0f', actor, since) .. key
+end
+
+local function note_opening(key, state, actor, error)
+  local opening = state.opening or {since = now, actors = {}}
+  state.opening, opening.actor, opening.error, opening.actors[actor] = opening, actor, error, true
+  redis.call('ZADD', request.prefix .. 'openings', 0, entry_of(actor, opening.since, key))
+end
+
+function circuit_counts.forget_opening(key, state)
+  for actor in pairs(state.opening.actors) do
+    redis.call('ZREM', request.prefix .. 'openings', entry_of(actor, state.opening.since, key))
+  end
+  state.opening = nil
 end
 
 local function close(claim, result)
@@ -102,7 +125,7 @@ local function count_failure(claim, ending, result)
   -- With nobody waiting to probe it, an open circuit is forgotten like any idle state.
   state.remembered = state.open_until + math.max(claim.decay, request.lease)
   result.opened, result.open_for = claim.key, state.open_for
-  if ending.actor then require('openings').note(claim.key, state, ending.actor, ending.error) end
+  if ending.actor then note_opening(claim.key, state, ending.actor, ending.error) end
 end
 
 function circuit_counts.finish(claim, ending, result, has_line)

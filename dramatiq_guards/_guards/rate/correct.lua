@@ -5,13 +5,12 @@
 --   withdrawn and ticket  the keys at which a caller has stopped waiting
 local lines = require('lines')
 local rate = require('rate')
-local reply = require('reply')
 local request = require('request')
 local states = require('states')
 
 local input = request.input
 
-return reply.once(function()
+return request.once(function()
   local has_more_room = {}
   for _, change in ipairs(input.changes or {}) do
     local key, extra = change.key, change.charge - change.refund

@@ -3,7 +3,13 @@
 docs/unique.md tells how, sends.lua describes what the store keeps, and collapsing.lua decides.
 """
 
+import hashlib
+import inspect
+import pickle
+import string
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -15,7 +21,7 @@ from ..._config import values
 from ..._config.errors import ConfigurationError
 from ..._config.events import logger
 from ..._config.keys import KeyPattern, actor_scope, printable, scoped_key
-from ..._config.parameters import Reader
+from ..._config.parameters import Parameters, Reader
 from ..._config.schema import NOTE
 from ..._config.settings import Options
 from ..._dramatiq.neighbours import callbacks_of
@@ -27,7 +33,6 @@ from ..._lines.store import Store
 from ..._store.runner import FORMAT
 from .. import UNIQUE, Demand
 from ..lock import LockClaim
-from .keys import all_arguments, unambiguous
 
 #: The default of ``debounce_max_wait``, in quiet periods.
 _QUIET_PERIODS = 10
@@ -214,9 +219,9 @@ def _send_of(message: Message[Any] | MessageProxy, key: str) -> Send | None:
 
 def _key_reader(options: Options, key: Any) -> Reader[str | None]:
     if key is True:
-        return all_arguments(options.parameters)
+        return _all_arguments(options.parameters)
     read = options.key("unique_key", key)
-    return read if callable(key) else unambiguous(key, read, options.parameters.key)
+    return read if callable(key) else _unambiguous(key, read, options.parameters.key)
 
 
 def _max_wait(options: Options) -> int | None:
@@ -229,3 +234,65 @@ def _max_wait(options: Options) -> int | None:
             f"debounce of {values.duration_text(debounce)}. Make it at least as long, or leave it out."
         )
     return int(max(longest or debounce * _QUIET_PERIODS, debounce))
+
+
+# Keys that different arguments never share by accident.
+
+
+def _digest(value: object) -> str:
+    return hashlib.blake2b(ascii(value).encode(), digest_size=16).hexdigest()
+
+
+def _normal(value: Any) -> str:
+    """Text that equal values share. JSON makes a list of a tuple, so those are equal here."""
+    value = values.plain(value)
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if value is None or isinstance(value, str | bytes | int | float):
+        return ascii(value)
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(_normal, value))}]"
+    if isinstance(value, dict):
+        return "{" + ",".join(sorted(f"{_normal(name)}:{_normal(item)}" for name, item in value.items())) + "}"
+    if isinstance(value, set | frozenset):
+        return f"<{','.join(sorted(map(_normal, value)))}>"
+    # Another encoder may carry any object, and an object's text need not tell it from others.
+    return f"({pickle.dumps(value, 4).hex()})"
+
+
+def _all_arguments(parameters: Parameters) -> Reader[str]:
+    """The key is a digest, because keys are shown to operators and arguments are not."""
+    signature, defaults = inspect.Signature(list(parameters.declared.values())), {}
+    for name, parameter in parameters.declared.items():
+        if parameter.default is not parameter.empty:
+            # No message can carry a default that cannot be pickled.
+            with suppress(Exception):
+                defaults[name] = _normal(parameter.default)
+
+    def read(message: MessageProxy) -> str:
+        given = signature.bind(*message.args, **message.kwargs).arguments
+        # Defaults are left out, so a new parameter that has one changes no key.
+        return _digest(sorted({name: _normal(value) for name, value in given.items()}.items() - defaults.items()))
+
+    return read
+
+
+def _unambiguous(template: str, render: Reader[Any], read_field: Callable[[str], Reader[Any]]) -> Reader[Any]:
+    """Where the text between two fields does not show which of them is which, a digest of the fields follows."""
+    fields: list[Reader[Any]] = []
+    # A separator is the set of characters between two fields. It is clear if it has one that no field has.
+    separators, between = [], ""
+    for text, name, spec, conversion in string.Formatter().parse(template):
+        between += text
+        if name is not None:
+            separators += [set(between)] if fields else []
+            converted = f"{name}!{conversion}" if conversion else name
+            fields.append(read_field(f"{{{converted}:{spec}}}"))
+            between = ""
+
+    def read(message: MessageProxy) -> Any:
+        key, texts = render(message), [field(message) for field in fields]
+        characters = set("".join(texts))
+        return key if all(separator - characters for separator in separators) else f"{key}#{_digest(texts)}"
+
+    return read if separators else render

@@ -1,7 +1,6 @@
 -- Notes what became of a unique key's message whose delivery ended short of success.
 -- Input:  key, id, send, and if it will come back, back_in, or origin: that of its waiter
 local holders = require('holders')
-local reply = require('reply')
 local request = require('request')
 local sends = require('sends')
 local states = require('states')
@@ -20,7 +19,7 @@ local function follow_waiter(record)
   end
 end
 
-return reply.once(function()
+return request.once(function()
   if not states.of(input.key).sends then return {}, true end
   local record, has_ended = sends.edit(input.key), not (input.back_in or names)
   local run = record.run

@@ -4,7 +4,6 @@
 -- Reply:  send, with number, era, since and again; or during_run; or neither, if the key's state is damaged
 local holders = require('holders')
 local ranks = require('ranks')
-local reply = require('reply')
 local request = require('request')
 local sends = require('sends')
 local states = require('states')
@@ -20,7 +19,7 @@ local function is_during_run(record)
   return (run.back_by or 0) > now
 end
 
-return reply.once(function()
+return request.once(function()
   local state = states.of(input.key)
   if state.damaged then return {}, true end
   if input.until_end and state.sends and is_during_run(state.sends) then return {during_run = true}, true end
