@@ -48,7 +48,7 @@ def test_an_open_circuit_and_an_exhausted_message_are_warnings(start, caplog):
 
 def test_releases_log_nothing(on_redis, caplog):
     app = on_redis()
-    job = dramatiq.actor(lambda: None, actor_name="job", rate_limit="1/day")
+    job = dramatiq.actor(lambda: None, actor_name="job", rate_limit="1/min")
     for _ in range(501):
         job.send()
     app.work()
