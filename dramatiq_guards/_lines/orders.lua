@@ -25,6 +25,20 @@ local function name_in(rank)
   return string.sub(rank, ranks.BAND + ranks.TICKET + 1)
 end
 
+-- By address, the first rank in one order. After two crashes Redis may replay half of a script (see docs/store.md).
+-- What that left here is no waiter's, and would stop the lock for good with no error.
+local function firsts_in(key, needs)
+  local firsts = lines.firsts(ORDER .. key, tenant_of(needs))
+  for address, rank in pairs(firsts) do
+    local waiter = records.waiters.get(name_in(rank))
+    if not (waiter and ranks.ticket(waiter) .. waiter.name == string.sub(rank, ranks.BAND + 1)) then
+      redis.call('ZREM', ORDER .. key, tenant_of(needs) .. address .. '\t' .. rank)
+      return firsts_in(key, needs)
+    end
+  end
+  return firsts
+end
+
 function orders.enter(waiter, needs)
   for _, key in ipairs(needs.orders) do redis.call('ZADD', ORDER .. key, '0', member_of(waiter, needs)) end
 end
@@ -34,7 +48,7 @@ function orders.leave(waiter, needs)
   for _, key in ipairs(needs.orders) do
     if redis.call('ZREM', ORDER .. key, member_of(waiter, needs)) == 1 then
       local own_rank = ranks.without_turn(waiter, needs)
-      for address, rank in pairs(lines.firsts(ORDER .. key, tenant_of(needs))) do
+      for address, rank in pairs(firsts_in(key, needs)) do
         local is_next = rank > own_rank and records.waiters.get(name_in(rank)).state ~= 'asleep'
         if is_next then timers.advance(address, timers.WAITER .. name_in(rank), request.now) end
       end
@@ -46,7 +60,7 @@ end
 -- these: should that pool go, the waiter may pass. An `overlap_ordered` one never may.
 function orders.is_behind(waiter, needs, key)
   local own_rank, other_address = ranks.without_turn(waiter, needs), nil
-  for address, rank in pairs(lines.firsts(ORDER .. key, tenant_of(needs))) do
+  for address, rank in pairs(firsts_in(key, needs)) do
     if rank < own_rank then
       if address == needs.address or needs.ordered then return true end
       if require('pools').gone_at(address) > request.now then other_address = address end

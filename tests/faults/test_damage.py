@@ -33,6 +33,25 @@ def test_release_recovers_every_message_and_leaves_the_store_usable(on_redis, re
     wait_until(lambda: sorted(ran) == list(range(15)) and client.keys("*:v3:*") == [b"{dramatiq-guards}:v3:epoch"])
 
 
+@pytest.mark.parametrize("place", [0, 1], ids=["first", "second"])
+def test_half_a_script_that_redis_replays_stops_no_lock(on_redis, redis_server, place):
+    app, ran, client = on_redis(), [], redis_server.client
+    job = dramatiq.actor(lambda number: ran.append(number), actor_name="job", overlap_key=True)
+    app.control.pause("@job")
+    app.work()
+    sent = []
+    for number in range(4):
+        sent.append(job.send(number))
+        wait_until(lambda: app.control.count() == len(sent))
+    member = client.zrange(order := "{dramatiq-guards}:v3:order:lock:@job", place, place)[0]
+    app.control.purge(ids=sent[place].message_id)
+    # Its script had entered it in the order, and had yet to write its record.
+    client.zadd(order, {member: 0})
+    app.control.resume("@job")
+    wait_until(lambda: len(ran) == 3)
+    assert ran == [number for number in range(4) if number != place]
+
+
 @pytest.mark.parametrize(
     "damage",
     [("SET", "not json"), ("SET", "7"), ("SET", '{"counters": {"a": 1}}'), ("SET", '{"paused": "x"}'), ("LPUSH", "x")],

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import closing, suppress
+from pathlib import Path
 
 import redis
 from redis.backoff import NoBackoff
@@ -39,6 +40,13 @@ def free_port():
                 return port
             except OSError:
                 continue
+
+
+def _cut_off_torn_script(file):
+    """What ``redis-check-aof --fix`` does. Redis itself would apply that half at the restart after next."""
+    commands = file.read_bytes().upper()
+    if (start := commands.rfind(b"*1\r\n$5\r\nMULTI\r\n")) > commands.rfind(b"*1\r\n$4\r\nEXEC\r\n"):
+        os.truncate(file, start)
 
 
 class RedisServer:
@@ -73,6 +81,8 @@ class RedisServer:
         self.process.kill()
         self.process.wait()
         self.client.connection_pool.disconnect()
+        for file in Path(self.folder).rglob("*.aof"):
+            _cut_off_torn_script(file)
 
     def cpu_seconds(self):
         used = self.client.info("cpu")
