@@ -196,4 +196,4 @@ def test_a_worker_that_dies_while_it_passes_on_delayed_messages_repeats_only_the
 
 
 def test_no_ordered_key_loses_its_order_through_failures_an_outage_and_kills(rabbit, tmp_path):
-    endpoints.check_order(100, 10, tmp_path, rabbit)
+    endpoints.check_order(300, 20, tmp_path, rabbit)
