@@ -20,6 +20,7 @@ from support.servers import RedisServer
 from werkzeug.test import Client
 
 from dramatiq_guards import Control, Limit, Limiter, Overlap, install, web
+from dramatiq_guards._config.keys import scoped_key
 from dramatiq_guards.testing import GuardTester
 
 SCALES = (1, 10)
@@ -232,7 +233,8 @@ class Operation(NamedTuple):
 def operations(id, tenant):
     """Each purge has a tenant of its own, so that each finds ten messages."""
     key, other = f"api:{tenant_name(tenant)}", tenant_name(tenant + 1)
-    on_key = {"key": key, "guard": "rate"}
+    # The page's links and forms have a key as it is shown, which for a long one is shortened.
+    on_key = {"key": scoped_key("api", tenant_name(tenant)), "guard": "rate"}
     return {
         "`status`": Operation(("status",), ("/", {}), lambda control: control.status(limit=40)),
         "`why`": Operation(("why", id), ("/message", {"id": id}), lambda control: control.why(id)),
