@@ -180,8 +180,10 @@ def _all_deliveries(consumer: Any, queue_name: str, prefetch: int, timeout: floa
             channel.basic_qos(prefetch_count=more)
             channel.basic_consume(queue_name, lambda _, *delivery: arrived.append(delivery))
             room += more
-        if not arrived:
-            consumer.connection.process_data_events(timeout)
+        # Dramatiq looks at delayed messages a timeout after the last delivery. No acknowledgement may put that off.
+        ends = time.monotonic() + timeout
+        while not arrived and channel.consumer_tags and (left := ends - time.monotonic()) > 0:
+            consumer.connection.process_data_events(left)
         method, properties, body = arrived.popleft() if arrived else (None, None, None)
         consumer.earlier_deliveries = (properties and properties.headers or {}).get("x-delivery-count", 0)
         yield method, properties, body
