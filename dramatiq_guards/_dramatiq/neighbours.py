@@ -17,7 +17,7 @@ from .brokers import is_resending
 
 _DEFAULT_TIME_LIMIT = 600_000
 #: The options by which Dramatiq, or dramatiq-workflow, sends another message when this one ends.
-CALLBACKS = ("on_success", "on_failure", "pipe_target", "group_completion_uuid", "workflow_completion_callbacks")
+CALLBACKS = {"on_success", "on_failure", "pipe_target", "group_completion_uuid", "workflow_completion_callbacks"}
 #: Set on a middleware whose hooks have been wrapped.
 _ADAPTED = "_adapted_to_guards"
 #: A wait has no bound, so this stands for one. It covers a daily quota's backlog, or an outage over a weekend.
@@ -34,7 +34,7 @@ def middleware_from(broker: Broker, module: str, name: str) -> list[Any]:
 
 
 def callbacks_of(options: Mapping[str, Any]) -> list[str]:
-    return [name for name in CALLBACKS if options.get(name)]
+    return sorted(filter(options.get, CALLBACKS))
 
 
 def has_prometheus(broker: Broker) -> bool:
@@ -54,7 +54,9 @@ def time_limit_of(actor: Actor[..., Any], given: float | None = None) -> int:
 
 class Delivery(Protocol):
     actor: Actor[..., Any]
-    options: dict[str, Any]
+
+    @property
+    def has_callbacks(self) -> bool: ...
 
     @property
     def was_sent_away(self) -> bool: ...
@@ -78,9 +80,10 @@ def adapt_neighbours(broker: Broker, current: Current) -> None:
     admin = middleware_from(broker, *_ADMIN)
     for each in _not_yet_adapted(broker.middleware):
         if isinstance(each, Results):
-            vars(each)["after_skip_message"] = _after_the_locks(each, each.after_skip_message, current)
-        if isinstance(each, Pipelines | Callbacks | GroupCallbacks | Results) or each in workflows:
-            each.after_process_message = _after_the_locks(each, each.after_process_message, current)
+            for name in ("after_skip_message", "after_process_message"):
+                setattr(each, name, _store_after_the_locks(each, getattr(each, name), current))
+        if isinstance(each, Pipelines | Callbacks | GroupCallbacks) or each in workflows:
+            each.after_process_message = _go_on_after_the_locks(each.after_process_message, current)
         if isinstance(each, Retries | Callbacks | Results):
             _hide_releases(each, current)
         if each in periodiq:
@@ -96,20 +99,27 @@ def _not_yet_adapted(middleware: list[Any]) -> Iterator[Any]:
             yield each
 
 
-def _after_the_locks(middleware: Any, hook: Callable[..., None], current: Current) -> Any:
-    """A next step, a callback or a caller that waits for the result may need the locks of this message."""
-    is_results = isinstance(middleware, Results)
+def _go_on_after_the_locks(hook: Callable[..., None], current: Current) -> Any:
+    """A next step or a callback may need the locks of this message."""
 
-    def goes_on(options: dict[str, Any], of_actor: dict[str, Any]) -> bool:
-        if is_results:
-            return bool(options.get("store_results", of_actor.get("store_results", middleware.store_results)))
-        return not (options.keys().isdisjoint(CALLBACKS) and of_actor.keys().isdisjoint(CALLBACKS))
+    def postponing(broker: Broker, message: MessageProxy, *, result: Any = None, exception: Any = None) -> None:
+        if (delivery := current()) and delivery.has_callbacks and delivery.has_locks:
+            delivery.postpone(partial(hook, broker, message, result=result, exception=exception))
+        else:
+            hook(broker, message, result=result, exception=exception)
+
+    return postponing
+
+
+def _store_after_the_locks(results: Results, hook: Callable[..., None], current: Current) -> Any:
+    """So may a caller that waits for the result."""
 
     def postponing(broker: Broker, message: MessageProxy, **ending: Any) -> None:
-        if (delivery := current()) and is_results and delivery.will_come_back:
+        if (delivery := current()) and delivery.will_come_back:
             # The message is not done, so it has no result yet.
             return
-        if delivery and delivery.has_locks and goes_on(delivery.options, delivery.actor.options):
+        of_actor = delivery and delivery.actor.options.get("store_results", results.store_results)
+        if delivery and delivery.has_locks and message.options.get("store_results", of_actor):
             delivery.postpone(partial(hook, broker, message, **ending))
         else:
             hook(broker, message, **ending)

@@ -8,6 +8,7 @@ import os
 import secrets
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import redis
@@ -34,11 +35,8 @@ class Sender:
         self.number = self._evaluated = 0
         self.used_at = 0.0
 
-    def is_usable(self) -> bool:
-        if time.monotonic() - self.used_at > _LONGEST_IDLE_SECONDS:
-            return False
+    def is_healthy(self) -> bool:
         try:
-            # This does something only if the user's client has a health_check_interval.
             self.connection.check_health()
         except REDIS_ERRORS:
             return False
@@ -83,17 +81,12 @@ class Connections:
         self._is_inspected = False
         self._idle: list[Sender] = []
         self._pid = os.getpid()
+        self.evaluate, self.read = partial(self._exchange, self._evaluate), partial(self._exchange, self._read)
 
     def share_with(self, broker_client: Any) -> None:
         """The store is the Redis of a broker that has this client."""
         if isinstance(self.primary, SentinelPrimary):
             self.primary.broker_pool, self.moves_with_broker = broker_client.connection_pool, True
-
-    def evaluate(self, script: Script, process: bytes, request: bytes, bodies: Sequence[bytes]) -> Any:
-        return self._exchange(self._evaluate, script, process, request, bodies)
-
-    def read(self, commands: Sequence[Sequence[object]]) -> Any:
-        return self._exchange(self._read, commands)
 
     def _exchange(self, exchange: Callable[..., Any], *arguments: object) -> Any:
         if self._pid != os.getpid():
@@ -126,10 +119,12 @@ class Connections:
         return reply
 
     def _evaluate(self, sender: Sender, script: Script, process: bytes, request: bytes, bodies: Sequence[bytes]) -> Any:
-        if sender.connection and not sender.is_usable():
-            # The others have been idle for longer.
-            sender.disconnect()
-            self._drop_idle()
+        if connection := sender.connection:
+            is_stale = time.monotonic() - sender.used_at > _LONGEST_IDLE_SECONDS
+            if is_stale or (connection.health_check_interval and not sender.is_healthy()):
+                # The others have been idle for longer.
+                sender.disconnect()
+                self._drop_idle()
         if not sender.connection:
             self._connect(sender)
         sender.used_at = time.monotonic()

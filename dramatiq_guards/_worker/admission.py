@@ -79,9 +79,10 @@ def _ask(job: Job) -> Outcome | None:
     if error := job.runtime.store.health.error:
         # Only the heartbeat tries a store that is down, so that threads do not each wait for a timeout.
         raise StoreError(*error.args)
-    if not job.taken and has_order(job):
+    if job.plan.is_ordered and not job.taken and has_order(job):
         return join_on_arrival(job)
-    if job.actor_name in job.runtime.crowded or job.taken or job.ticket or _is_unique(job):
+    is_unique = job.plan.unique and job.claim_of(UNIQUE.name)
+    if job.actor_name in job.runtime.crowded or job.taken or job.ticket or is_unique:
         return _start_or_wait(job)
     return None if _start(job) else _start_or_wait(job)
 
@@ -89,7 +90,7 @@ def _ask(job: Job) -> Outcome | None:
 def _start(job: Job) -> bool:
     """The quick request, for a message that is likely to find its claims free."""
     start = Start(job.token, job.claims, job.plan.time_limit_of(job.options), job.tenant, job.attempts.deadline)
-    if any(claim.needs_finish for claim in job.claims):
+    if job.plan.may_hold:
         start.message, start.actor = job.id, printable(job.actor_name)
     job.note_request()
     grant = job.runtime.store.start(start)
@@ -129,10 +130,6 @@ def _request_admission(job: Job, wait_for: Sequence[str], costs_attempt: bool) -
     if reply.grant is None:
         job.attempts.sync(reply.now)
     return reply
-
-
-def _is_unique(job: Job) -> bool:
-    return job.plan.unique is not None and job.claim_of(UNIQUE.name) is not None
 
 
 def _unique(job: Job) -> Request | None:

@@ -20,6 +20,7 @@ from .._config.events import logger
 from .._config.headers import RetryAfter
 from .._config.schema import MESSAGE_OPTIONS, NOTE
 from .._dramatiq.brokers import broker_errors, resend
+from .._dramatiq.neighbours import CALLBACKS
 from .._dramatiq.note import Note, note_of, with_note
 from .._dramatiq.worker import wait_for_cancelled_coroutine
 from .._guards import UNIQUE
@@ -62,8 +63,6 @@ class Delivery:
     phase = Phase.RECEIVED
     #: A message that no guard concerns has none.
     job: Job | None = None
-    #: The message's, once the hooks before the actor have run.
-    options: dict[str, Any]
     outcome: Outcome | None = None
     #: The actor's exception, if the outcome follows from one.
     _exception: BaseException | None = None
@@ -76,8 +75,8 @@ class Delivery:
 
     def run(self, function: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.phase = Phase.ADMITTING
-        plan, self.options = self._gate.plan_for(self.actor), self.message.options
-        if plan.guarded or isinstance(self.message, TakenMessage) or not _GUARD_OPTIONS.isdisjoint(self.options):
+        plan, message = self._gate.plan_for(self.actor), self.message
+        if plan.guarded or isinstance(message, TakenMessage) or not _GUARD_OPTIONS.isdisjoint(message.options):
             return self._run_guarded(self._take_up(plan), function, args, kwargs)
         try:
             return self._call(function, args, kwargs)
@@ -151,6 +150,11 @@ class Delivery:
     @property
     def will_come_back(self) -> bool:
         return isinstance(self.outcome, Wait | Release | GiveBack)
+
+    @property
+    def has_callbacks(self) -> bool:
+        job = self.job
+        return job is not None and not (CALLBACKS.isdisjoint(job.options) and CALLBACKS.isdisjoint(self.actor.options))
 
     @property
     def has_locks(self) -> bool:

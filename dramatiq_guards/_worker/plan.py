@@ -67,6 +67,8 @@ class Plan:
         self.demands = {demand.kind.name: demand for demand in demands if self.enabled}
         self.unique = next((each for each in self.demands.values() if isinstance(each, UniqueDemand)), None)
         self.circuit = next((each for each in self.demands.values() if isinstance(each, CircuitDemand)), None)
+        #: Whether a message may hold a lock, or a circuit's probe.
+        self.may_hold = bool(self.demands.keys() - {RateClaim.kind})
         self._drops_at_quota = options["rate_limit_release"] is DROP
         self.guarded = self.enabled and bool(demands or self.is_fair or ATTEMPT_OPTIONS & options.given.keys())
         self._time_limit = time_limit_of(actor)
