@@ -85,8 +85,9 @@ class Waiter(Struct, gc=False):
     moves: int = 0
     lease: Lease | None = None
     first_waited: int | None = None
-    #: These two are not in its record.
+    #: These three are not in its record.
     name: str = ""
+    priority: int = msgspec.field(name="__", default=0)
     needs: Needs = msgspec.field(name="_", default=None)  # type: ignore[assignment]
 
     @property
@@ -94,11 +95,7 @@ class Waiter(Struct, gc=False):
         """When its message first waited."""
         return self.first_waited or time_of_ticket(self.ticket)
 
-    # These three are as `records.needs_of` has them.
-
-    @property
-    def priority(self) -> int:
-        return min(self.needs.priority, 2**31 if self.inherited_priority is None else self.inherited_priority)
+    # These two are as `records.needs_of` has them.
 
     @property
     def address(self) -> str:
@@ -226,6 +223,8 @@ class _Reading(Struct):
         for name, waiter in zip(names, self.waiters, strict=True):
             if waiter and (its_needs := needs[waiter.needs_name]):
                 waiter.name, waiter.needs = name, its_needs
+                inherited = waiter.inherited_priority
+                waiter.priority = its_needs.priority if inherited is None else min(inherited, its_needs.priority)
                 found.append(waiter)
         return found
 
