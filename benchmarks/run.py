@@ -1,4 +1,4 @@
-"""Runs the guards beside their peers, on servers that it starts. With every part it takes about 45 minutes."""
+"""Runs the guards beside their peers, on servers that it starts. With every part it takes about 40 minutes."""
 
 import os
 import platform
