@@ -180,7 +180,8 @@ def _all_deliveries(consumer: Any, queue_name: str, prefetch: int, timeout: floa
             channel.basic_qos(prefetch_count=more)
             channel.basic_consume(queue_name, lambda _, *delivery: arrived.append(delivery))
             room += more
-        # Dramatiq looks at delayed messages a timeout after the last delivery. No acknowledgement may put that off.
+        # Dramatiq sends on its due delayed messages only when this yields. So it yields within the timeout, however
+        # many acknowledgements wake the connection.
         ends = time.monotonic() + timeout
         while not arrived and channel.consumer_tags and (left := ends - time.monotonic()) > 0:
             consumer.connection.process_data_events(left)

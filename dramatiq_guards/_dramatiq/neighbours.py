@@ -112,7 +112,7 @@ def _go_on_after_the_locks(hook: Callable[..., None], current: Current) -> Any:
 
 
 def _store_after_the_locks(results: Results, hook: Callable[..., None], current: Current) -> Any:
-    """So may a caller that waits for the result."""
+    """A caller that waits for the result may need the locks of this message."""
 
     def postponing(broker: Broker, message: MessageProxy, **ending: Any) -> None:
         if (delivery := current()) and delivery.will_come_back:

@@ -19,7 +19,7 @@ def _digest(value: object, length: int) -> str:
 
 
 class Claim(Struct, frozen=True, omit_defaults=True, tag_field="kind"):
-    """What a guard needs for one message. Each guard has a subclass, and a Lua module of its kind's name."""
+    """What a guard needs for one message. A rate limit, a lock and a circuit each have a Lua module too."""
 
     kind: ClassVar[str]
     #: Whether the store may have to hear when the actor ends.

@@ -25,8 +25,8 @@ local function name_in(rank)
   return string.sub(rank, ranks.BAND + ranks.TICKET + 1)
 end
 
--- By address, the first rank in one order. After two crashes Redis may replay half of a script (see docs/store.md).
--- What that left here is no waiter's, and would stop the lock for good with no error.
+-- By address, the first rank in one order. It removes an entry that has no waiter, which would stop the lock for good.
+-- Redis leaves such an entry when it replays half of a script after two crashes.
 local function firsts_in(key, needs)
   local firsts = lines.firsts(ORDER .. key, tenant_of(needs))
   for address, rank in pairs(firsts) do

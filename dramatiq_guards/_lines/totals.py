@@ -72,7 +72,10 @@ def _field_of(runner: Runner, hash: str, named: list[tuple[str, str]], field: st
 
 
 def _open_for(runner: Runner, now: int) -> dict[str, int]:
-    """See circuit_counts.lua. An entry whose state was deleted is passed over, or an alert would fire for ever."""
+    """By actor, how long the oldest of its open circuits has been open.
+
+    An entry is an actor, a time and a key. One whose state was deleted is passed over, or an alert would never end.
+    """
     open_for, start = {}, b"-"
     while entries := runner.read([("ZRANGEBYLEX", runner.prefix + "v2:openings", start, "+", "LIMIT", 0, 1)])[0]:
         actor, _, rest = entries[0].decode().partition("\n")

@@ -228,6 +228,7 @@ class _Play:
     def _front(self, key: str) -> Waiter | None:
         front = None
         for waiter in self._lines[key].values():
+            # Priority alone settles most pairs, and is quicker than the full comparison.
             is_less_urgent = front and waiter.priority > front.priority and not front.needs.failed
             front = waiter if front is None or (not is_less_urgent and self._goes_first(waiter, front, key)) else front
         self._looks += 1 + len(self._lines[key])

@@ -45,7 +45,7 @@ def test_half_a_script_that_redis_replays_stops_no_lock(on_redis, redis_server, 
         wait_until(lambda: app.control.count() == len(sent))
     member = client.zrange(order := "{dramatiq-guards}:v3:order:lock:@job", place, place)[0]
     app.control.purge(ids=sent[place].message_id)
-    # Its script had entered it in the order, and had yet to write its record.
+    # What half of a script leaves: an entry in the lock's order, with no waiter's record.
     client.zadd(order, {member: 0})
     app.control.resume("@job")
     wait_until(lambda: len(ran) == 3)

@@ -1,6 +1,6 @@
 -- Counts a circuit's successes and failures, which open and close it. circuit.lua lists the state's fields.
 --
--- For operators, its field `opening` says since when and why a circuit is open:
+-- For operators, the state's field `opening` says since when and why a circuit is open:
 --   since         when it opened. A failed probe does not change that
 --   actor, error  the last failure
 --   actors        all that have failed on it since, as a set
