@@ -1,5 +1,6 @@
 """``overlap_ordered``: one key's messages start in the order sent, and each only when the one before has ended."""
 
+import time
 from unittest.mock import Mock
 
 import dramatiq
@@ -59,6 +60,29 @@ def test_a_delay_and_a_priority_change_nothing_within_a_key(start):
     assert ran == []
     guards.travel("2s")
     assert ran == ["a0", "a1", "a2"]
+
+
+def test_tenants_take_no_turns_within_a_key(start):
+    guards, ran = start(), []
+    job = ordered(ran, {"a0": [OSError()]}, fair_key="{number}")
+    for number in range(3):
+        job.send("a", number)
+    guards.travel("5min")
+    assert ran == ["a0", "a0", "a1", "a2"]
+
+
+def test_a_message_keeps_the_front_while_no_worker_serves_its_queue(on_redis):
+    app, ran = on_redis(), []
+    first, second = (ordered(ran, name=name, queue_name=name, overlap_shared=True) for name in ("first", "second"))
+    first.send("a", 0), second.send("a", 1), second.send("b", 0)
+    app.work(queues={"second"})
+    wait_until(lambda: "b0" in ran)
+    # After 3 s with no worker, a lock that is not ordered would pass over that queue.
+    time.sleep(4)
+    assert ran == ["b0"]
+    app.work(queues={"first"})
+    wait_until(lambda: len(ran) == 3)
+    assert ran == ["b0", "a0", "a1"]
 
 
 def test_priority_chooses_between_keys(start):
