@@ -108,6 +108,12 @@ class Step(Request):
     addresses: Sequence[str] | None = None
     priorities: Sequence[int] | None = None
 
+    def only_unlocks(self) -> bool:
+        if self.done or self.returned or self.aside or self.tokens or len(endings := self.endings or ()) != 1:
+            return False
+        claims = endings[0].claims
+        return len(claims) == 1 and claims[0].kind == "lock" and claims[0].has_order()
+
 
 class Revision(Request):
     """A reviewed waiter's needs, as the running code has them."""

@@ -38,7 +38,7 @@ class Store:
 
     def link_scripts(self) -> None:
         """Otherwise each thread would do it with its first message, while that has a lock or a place in a window."""
-        for command in ("start", "admit", "join", "step"):
+        for command in ("start", "admit", "join", "step", "unlock"):
             script(command)
 
     def start(self, start: Start) -> Grant | None:
@@ -69,7 +69,7 @@ class Store:
         return self._run("join", request, AllJoined, *bodies).joined
 
     def step(self, step: Step) -> Stepped:
-        reply, bodies = self.runner.run_for_messages("step", step, Stepped)
+        reply, bodies = self.runner.run_for_messages("unlock" if step.only_unlocks() else "step", step, Stepped)
         for taken, body in zip(reply.taken, bodies, strict=False):
             taken.body = body
         return reply

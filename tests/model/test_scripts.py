@@ -2,7 +2,14 @@
 
 from pathlib import Path
 
+import pytest
+from support.clocks import SteppedRedis
+
 import dramatiq_guards
+from dramatiq_guards._guards.lock import LockClaim
+from dramatiq_guards._lines.protocol import Ending, Start, Step
+from dramatiq_guards._lines.store import Store
+from dramatiq_guards._ops.operator import Operator
 from dramatiq_guards._store.scripts import lua_files, script
 
 PACKAGE = Path(dramatiq_guards.__file__).parent
@@ -22,3 +29,25 @@ def test_redis_compiles_every_file_with_its_modules_whole(redis_server):
 
 def test_a_start_does_without_the_code_for_lines():
     assert not [each for each in script("start").locations if "waiters.lua" in each]
+
+
+@pytest.mark.parametrize("others", [0, 1, 12])
+@pytest.mark.parametrize("is_paused", [False, True])
+@pytest.mark.parametrize("has_expired", [False, True])
+def test_the_quick_unlock_frees_only_its_own_lease(module_redis, monkeypatch, others, is_paused, has_expired):
+    clock = SteppedRedis(module_redis, monkeypatch)
+    store = Store(clock.client, prefix="test", lease=60_000)
+    # Lua keeps holders in the order of their tokens' hashes, so several tokens are tried.
+    for token in "abcdefgh":
+        narrow, wide = LockClaim(f"lock:{token}", True, 1, 1000), LockClaim(f"lock:{token}", True, 20)
+        assert store.start(Start(token, [narrow], 60_000))
+        assert all(store.start(Start(f"other{number}", [wide], 60_000)) for number in range(others))
+        # Of twelve, those that stay are the ones that the state had no room for.
+        for number in range(others - 3):
+            store.step(Step([Ending(f"other{number}", [wide])]))
+        if is_paused:
+            store.pause([narrow.key], None)
+        clock.step(1000 * has_expired)
+        (finished,) = store.step(Step([Ending(token, [narrow])])).finished
+        (state,) = Operator(store.runner).describe([narrow.key], idle_too=True)
+        assert (bool(finished.lost), state.holders, bool(state.paused_by)) == (has_expired, min(others, 3), is_paused)
