@@ -198,3 +198,45 @@ class TestFormat2:
         assert self.deploy().control.purge("@rare") == 2
         assert self.deploy("other", waiting="store").control.release() == 2
         assert self.server.client.llen("other:default") == 2
+
+
+FORMAT_3_ACTORS = {
+    "rare": {"rate_limit": "1/3600 days"},
+    "locked": {"overlap_key": "{key}"},
+    "ordered": {"overlap_key": True, "overlap_ordered": True},
+    "fair": {"rate_limit": "100/s", "fair_key": "{key}"},
+    "sync": {"unique_key": "{key}", "rate_limit": "100/s"},
+    "timed": {"rate_limit": "1/min", "rate_limit_release": "1min"},
+}
+
+
+def declare_format_3(ran):
+    def run(number, key="a"):
+        message = CurrentMessage.get_current_message()
+        ran.append((message.actor_name, number, message.options["attempts"]))
+
+    return {name: dramatiq.actor(run, actor_name=name, **options) for name, options in FORMAT_3_ACTORS.items()}
+
+
+def test_format_3(on_redis, redis_server, monkeypatch):
+    """The file holds a store in which messages 0 to 3 of each actor were sent, for the keys a, a, a and b.
+
+    Message 0 of `rare` and of `timed` has run, and the other actors are paused. Message 2 of `locked` is urgent.
+    """
+    load(redis_server, "format-3.jsonl")
+    clocks.set_store_clock(monkeypatch, 1_799_085_249 + 300)
+    app, ran = on_redis(), []
+    actors = declare_format_3(ran)
+    assert app.control.count() == 20
+    app.work(threads=1)
+    for name in ("locked", "ordered", "fair", "sync"):
+        actors[name].send(4)
+    wait_until(lambda: len(ran) == 1 and app.count("collapsed") and app.control.count() == 22)
+    for key in ("@locked", "@ordered", "@fair", "@sync"):
+        app.control.resume(key)
+    wait_until(lambda: len(ran) == 18 and app.control.count() == 5)
+    runs = {name: [number for actor, number, _ in ran if actor == name] for name in actors}
+    assert [number for number in runs["locked"] if number != 3] == [2, 0, 1, 4]
+    assert (runs["ordered"], runs["fair"], sorted(runs["sync"])) == ([0, 1, 2, 3, 4], [0, 3, 1, 2, 4], [3, 4])
+    assert {attempt for name, _, attempt in ran if name in ("locked", "fair", "timed")} == {2}
+    assert {row.key: row.waiting for row in app.control.status(blocked=True)} == {"@rare": 3, "@timed": 2}
