@@ -18,7 +18,7 @@ from werkzeug.test import Client
 
 from dramatiq_guards import Control, Limit, install, web
 from dramatiq_guards._lines.claims import stored
-from dramatiq_guards._lines.protocol import Arrival, Start
+from dramatiq_guards._lines.protocol import Arrival, Join, Start
 from dramatiq_guards._ops.cli.output import json_text
 from dramatiq_guards._store.scripts import lua_files, script
 from dramatiq_guards._worker.guard import gate_of
@@ -50,12 +50,12 @@ def put_in_line(job, arguments, count=1):
     claims = plan.claims(proxy)
     needs = stored(plan.needs(proxy, claims, gate.runtime.placement.route(job.queue_name, job)))
     # This uses up the quota, or takes the lock.
-    store.start(Start("first", claims))
+    Start("first", claims, 0).run(store)
     for first in range(0, count, JOINED_AT_ONCE):
         size = min(JOINED_AT_ONCE, count - first)
         messages = [job.message_with_options(args=arguments, attempts=1) for _ in range(size)]
         arrivals = [Arrival(each.message_id, uuid.uuid4().hex[:12], needs.name) for each in messages]
-        store.join(arrivals, [needs], [each.encode() for each in messages])
+        Join(arrivals, dict([needs])).run(store, *[each.encode() for each in messages])
     return messages[-1]
 
 

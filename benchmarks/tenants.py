@@ -11,9 +11,9 @@ from support.servers import RedisServer
 
 from dramatiq_guards._guards.rate.claim import RateClaim, Rule
 from dramatiq_guards._lines.claims import Needs, Route, stored
-from dramatiq_guards._lines.protocol import Arrival, Done, Step
-from dramatiq_guards._lines.store import Store
+from dramatiq_guards._lines.protocol import Arrival, Done, Join, Step
 from dramatiq_guards._ops.operator import Operator
+from dramatiq_guards._store import Store
 
 ROUTE = Route("broker", "default", "job")
 #: So large that a start never waits for quota, and only the line's own cost shows.
@@ -37,24 +37,24 @@ class LongLine:
         self._ids, self._done = map(str, itertools.count()), []
 
     def close(self):
-        self.store.close()
+        self.store.connections.close()
 
     def join(self, tenant, priority=0):
         id = next(self._ids)
         needs = stored(Needs(ROUTE, (CLAIM,), priority, 60_000, tenant, fair=True, fixed=(CLAIM.key,)))
-        self.store.join([Arrival(id, id, needs.name)], [needs], [b"message"])
+        Join([Arrival(id, id, needs.name)], dict([needs])).run(self.store, b"message")
         return id
 
     def fill(self, tenants):
-        self.store.pause([CLAIM.key], None)
+        Operator(self.store).steer("pause", [CLAIM.key], scopes={})
         for tenant in tenants:
             self.join(tenant)
-        Operator(self.store.runner).steer("resume", [CLAIM.key])
+        Operator(self.store).steer("resume", [CLAIM.key])
 
     def start_next(self):
         """As one thread does: its acknowledgement goes with its next take."""
         step = Step(done=self._done, tokens=[next(self._ids)], addresses=[ROUTE.address], priorities=[0])
-        (taken,) = self.store.step(step).taken
+        (taken,) = step.run(self.store).taken
         self._done = [Done(taken.token, taken.id, taken.origin, False, False)]
         return taken.id
 

@@ -8,14 +8,16 @@ store has lost the waiter, the copy is sent on to its queue.
 import math
 import time
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from dramatiq import Broker, Consumer, Message, MessageProxy
 from dramatiq.common import q_name
+from msgspec import Struct
 
 from .._config.errors import StoreError
+from .._config.keys import printable
 from .._config.schema import NOTE
 from .._dramatiq.brokers import (
     LONGEST_DELAY,
@@ -27,8 +29,9 @@ from .._dramatiq.brokers import (
     resend_all,
 )
 from .._dramatiq.note import Note, note_of, with_note
+from .._lines.claims import broker_prefix
 from .._lines.placement import Placement
-from .._lines.protocol import Copy
+from .._store import Request
 from .._store.background import Background
 
 _COPIES_A_SCRIPT = 100
@@ -44,6 +47,29 @@ def delay_of_copy(broker: Broker, queue_name: str, expected_wait: int | None) ->
     if has_delay_queue(broker, queue_name):
         return LONGEST_DELAY
     return min(max(expected_wait or 0, 1000), LONGEST_DELAY)
+
+
+class Copy(Request):
+    """A safety copy, by its waiter's names."""
+
+    id: str
+    origin: str
+
+
+class Keep(Request):
+    #: How the broker's addresses start, and its name.
+    broker: str = ""
+    broker_name: str = ""
+    kept: Sequence[Copy] = ()
+    #: The origins of copies that the worker has discarded or sent on.
+    discarded: Sequence[str] = ()
+    #: The origins of waiters that it has ended. The store may have lost its data before it told their copies' keepers.
+    spent: Sequence[str] = ()
+
+
+class _Fates(Struct):
+    #: For each kept copy: its waiter is in the store, has ended, has been lost, or it is too soon to tell.
+    fates: list[Literal["keep", "discard", "send", "ask"]] = []
 
 
 class _Kept(NamedTuple):
@@ -65,7 +91,7 @@ class Copies(Background):
     def __init__(self, broker: Broker, placement: Placement) -> None:
         super().__init__("keeper of copies")
         self._broker, self._store = broker, placement.store
-        self._broker_name = placement.broker_name
+        self._broker_names = broker_prefix(placement.broker_name), printable(placement.broker_name)
         # All of these go by origin.
         self._kept: dict[str, _Kept] = {}
         self._to_ask: deque[str] = deque()
@@ -166,7 +192,7 @@ class Copies(Background):
             return
         try:
             copies = [Copy(note_of(self._kept[each].message.options).get("copy_of", each), each) for each in origins]
-            fates = self._store.keep(self._broker_name, copies, discarded)
+            fates = self._store.run("keep", Keep(*self._broker_names, copies, discarded), _Fates).fates
             del self._discarded[: len(discarded)]
             by_fate = defaultdict[str, list[str]](list)
             for origin, fate in zip(origins, fates, strict=True):

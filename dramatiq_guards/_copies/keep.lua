@@ -1,13 +1,5 @@
 -- Says what to do with each safety copy that a worker keeps, and notes that worker as its keeper.
--- Input:  broker: how its addresses start; broker_name; kept, each with id and origin
---           discarded  the origins of copies that the worker has discarded or sent on
---           spent      the origins of waiters that it has ended. The store may have lost its data before it told
---                      the keepers of their copies
--- Reply:  fates, in the order of `kept`:
---           keep     its waiter is in the store
---           discard  its waiter has ended
---           send     the store has lost its waiter
---           ask      too soon to tell, or its message is running
+-- See Keep in __init__.py.
 local copies = require('copies')
 local old_waiters = require('old_waiters')
 local records = require('records')

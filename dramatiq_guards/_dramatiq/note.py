@@ -7,7 +7,9 @@ from dramatiq import Message, MessageProxy
 from dramatiq.errors import DecodeError
 
 from .._config.schema import NOTE
-from .._store.runner import FORMAT
+
+#: The version of what is stored.
+FORMAT = 3
 
 
 class Note(TypedDict, total=False):

@@ -18,7 +18,7 @@ from .._config.parameters import Call
 from .._config.values import Duration
 from .._guards import split_key
 from .._guards.rate import RateClaims
-from .._guards.rate.charges import Charges, Corrections
+from .._guards.rate.charges import Charges, Correct, Corrections
 from .._guards.rate.claim import RateClaim, Rule, keys_to_pause, rules_of, units_of
 from .._lines.claims import Claim
 from .._worker.gate import Gate
@@ -76,7 +76,7 @@ class Limiter:
         if keys := keys_to_pause(binding.claims(self._arguments, reads_costs=False), milliseconds):
             runtime = binding.gate.runtime
             try:
-                runtime.store.health.ask(runtime.store.pause, keys, milliseconds)
+                runtime.store.health.ask(Correct(paused=keys, pause_for=milliseconds).run, runtime.store)
             except StoreError:
                 if runtime.on_store_error == "hold":
                     raise

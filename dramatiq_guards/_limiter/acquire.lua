@@ -1,6 +1,5 @@
 -- Takes quota for a caller, ahead of any waiting message. If it must wait and can, reserves its turn.
--- Input:  claims, patience: how long it can wait, and ticket if it has waited already
--- Reply:  the grant; or else key: what holds it back, and wait; and if it can wait so long, ticket and sleep
+-- See Acquire in acquisition.py.
 local claims = require('claims')
 local rate = require('rate')
 local request = require('request')

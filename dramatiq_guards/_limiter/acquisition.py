@@ -15,10 +15,10 @@ from .._config.events import GuardEvent
 from .._config.headers import Headers, quotas_in
 from .._config.limits import optional_limiter
 from .._guards import split_key
-from .._guards.rate.charges import Charges, real_costs
+from .._guards.rate.charges import Charges, Correct, real_costs
 from .._lines import protocol
 from .._lines.claims import Claim
-from .._store.runner import Runner
+from .._store import Request, Store
 from .._worker.runtime import Runtime
 
 #: How often a caller tries a store that is down.
@@ -37,18 +37,14 @@ class Acquired(Struct):
     sleep: int = 0
 
 
-class _Acquire(Struct, omit_defaults=True):
+class Acquire(Request):
     claims: Sequence[Claim]
+    #: How long the caller can wait, and its ticket if it has waited already.
     patience: int
     ticket: int | None = None
 
-
-def acquire(runner: Runner, claims: Sequence[Claim], patience: int, ticket: int | None) -> Acquired:
-    return runner.run("acquire", _Acquire(claims, patience, ticket), Acquired)
-
-
-def withdraw(runner: Runner, keys: Sequence[str], ticket: int) -> None:
-    runner.run("correct", {"withdrawn": keys, "ticket": ticket}, object)
+    def run(self, store: Store) -> Acquired:
+        return store.run("acquire", self, Acquired)
 
 
 class Grant:
@@ -77,7 +73,7 @@ class Acquisition:
     _ticket: int | None = None
 
     def __init__(self, runtime: Runtime, claims: Sequence[Claim], timeout: int, charges: Charges) -> None:
-        self._charges, self._runner = charges, runtime.store.runner
+        self._charges, self._store = charges, runtime.store
         self._runtime, self._callers, self._claims = runtime, runtime.callers, claims
         self._deadline = self._callers.deadline(timeout / 1000)
 
@@ -116,8 +112,9 @@ class Acquisition:
         """Returns when to ask again, or nothing if the caller may go ahead."""
         callers, asked_at = self._callers, time.perf_counter()
         patience = max(round((self._deadline - callers.now()) * 1000), 0)
+        request = Acquire(self._claims, patience, self._ticket)
         try:
-            self._reply = reply = self._runner.health.ask(acquire, self._runner, self._claims, patience, self._ticket)
+            self._reply = reply = self._store.health.ask(request.run, self._store)
         except ScriptError:
             raise
         except StoreError:
@@ -144,5 +141,6 @@ class Acquisition:
         if self._reply.grant:
             self._charges.refund()
         elif self._ticket is not None:
+            request = Correct(withdrawn=[claim.key for claim in self._claims], ticket=self._ticket)
             with suppress(StoreError):
-                self._runner.health.ask(withdraw, self._runner, [claim.key for claim in self._claims], self._ticket)
+                self._store.health.ask(request.run, self._store)

@@ -1,10 +1,9 @@
 -- For a message in a thread's hands: starts it, puts it in line, or says what blocks it. If it is a waiter that this
 -- token has taken, its grant is undone first.
--- Input:  token, arrival, needs (by name), addresses, unique, and wait_for: the keys that it may wait for.
---         The body is the message
--- Reply:  see Admission in protocol.py
+-- See Admit in protocol.py. The body is the message.
 local grants = require('grants')
 local obstacles = require('obstacles')
+local pauses = require('pauses')
 local records = require('records')
 local request = require('request')
 local states = require('states')
@@ -39,14 +38,14 @@ end
 -- for the end of an operator's pause.
 local function wait_or_refuse(found)
   local blocked, may_wait = {}, {}
-  for _, key in ipairs(input.wait_for or {}) do may_wait[key] = true end
+  for _, key in ipairs(input.wait_for) do may_wait[key] = true end
   local is_allowed, is_free, is_halted = true, found[1].claim.kind == 'threads', false
   for _, obstacle in ipairs(found) do
     local key = obstacle.claim.key
     if states.of(key).damaged then return {answer = 'damaged', now = now, blocked = {key}} end
     if obstacle.claim.kind ~= 'threads' or is_free then blocked[#blocked + 1] = key end
     is_allowed = is_allowed and (may_wait[key] or obstacle.claim.kind == 'threads')
-    is_free, is_halted = is_free or (unique and unique.key == key), is_halted or obstacles.halted_until(key) > now
+    is_free, is_halted = is_free or (unique and unique.key == key), is_halted or pauses.halted_until(key) > now
   end
   if not (is_allowed or is_free or is_halted) then return {answer = 'refused', now = now, blocked = blocked} end
   is_free = is_free or not is_allowed

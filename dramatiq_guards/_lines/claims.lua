@@ -4,7 +4,7 @@
 --   room_at(claim, ahead)        for a quota or a lock, when it has room beside what is kept for others
 --   spacing(claim)               for a quota or a lock, the time that one waiter stands for, for estimates
 --
--- A `starter` has the execution's `token`, and the message's `time_limit`, `tenant` and `warm_up`.
+-- A `starter` has the run's `token`, and the message's `time_limit`, `tenant` and `warm_up`.
 local request = require('request')
 local states = require('states')
 

@@ -1,6 +1,5 @@
 -- Puts messages that have no thread in line, or to sleep.
--- Input:  arrivals (see Arrival in protocol.py), needs (by name), and addresses. The bodies are the messages
--- Reply:  joined: for each arrival, see Joined in protocol.py
+-- See Join in protocol.py. The bodies are the messages.
 local obstacles = require('obstacles')
 local records = require('records')
 local request = require('request')
@@ -59,5 +58,5 @@ return request.once(function()
   for index, arrival in ipairs(request.input.arrivals) do
     joined[index] = (arrival.if_blocked and join_if_blocked or join)(arrival, request.body(index))
   end
-  return {joined = joined}
+  return joined
 end)

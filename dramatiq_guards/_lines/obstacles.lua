@@ -5,31 +5,12 @@ local lines = require('lines')
 local ranks = require('ranks')
 local records = require('records')
 local request = require('request')
-local states = require('states')
 local timers = require('timers')
 local turns = require('turns')
 
 local now, NEVER = request.now, request.NEVER
-local LONG_STOP = 61000
 -- One move is ordinary: from a tenant's limit to a shared one.
 local obstacles = {MOVES_WHEN_PASSED_OVER = 2}
-
--- Until when an operator has paused the key. Only an operator gives a pause no end.
-function obstacles.halted_until(key)
-  local state, of_scope = states.of(key), request.has_overrides() and require('overrides').on(key).paused
-  return math.max(state.halted or 0, state.paused == NEVER and state.paused or 0, of_scope or 0)
-end
-
--- Tells operators if a quota will start nothing until then, and that is far off. A limit by the minute never is.
-function obstacles.note_stop(key, at)
-  if at < now + LONG_STOP or not string.find(key, '^rate:') or states.of(key).damaged then return end
-  -- The operator who paused it knows.
-  if obstacles.halted_until(key) >= at then return end
-  if claims.paused_until(key) >= at then return require('notices').post_stop('paused', key, 'paused:' .. key, at) end
-  -- Tenants spend their own quotas all the time, so one of them speaks for the rest.
-  local scope = require('overrides').scope_of(key)
-  if at < NEVER then require('notices').post_stop('spent', key, scope .. (key == scope and '' or ':'), at) end
-end
 
 -- A waiter is not held for a quota whose policy is not to wait, unless an operator has paused it. The worker that
 -- takes it applies that policy.
@@ -80,7 +61,7 @@ end
 function obstacles.slowest(waiter, needs, at, is_front)
   local slowest, latest = nil, now
   for _, claim in ipairs(needs.claims) do
-    local ready_at = waits_for(claim) and ready_for(claim, waiter, needs) or obstacles.halted_until(claim.key)
+    local ready_at = waits_for(claim) and ready_for(claim, waiter, needs) or require('pauses').halted_until(claim.key)
     -- A tie goes to where it stands, so that it does not move for nothing.
     if ready_at > latest or (slowest and ready_at == latest and claim.key == at) then
       slowest, latest = claim, ready_at

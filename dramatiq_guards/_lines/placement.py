@@ -9,9 +9,9 @@ from dramatiq.brokers.stub import StubBroker
 from .._config.errors import ConfigurationError
 from .._config.settings import Settings
 from .._dramatiq.brokers import rabbitmq_address, why_no_copies
+from .._store import Store
 from .._store.clients import address_of, check_client, client_for
 from .claims import Route
-from .store import Store
 
 #: How much later than their start the first requests on an idle key may reach the service.
 WARM_UP = 250
@@ -51,9 +51,9 @@ class Placement:
         self.broker_name: str = settings["broker_name"] or self._name_of(broker, own)
         self.store = Store(client, prefix=self.prefix, lease=settings["lease"], warm_up=0 if in_process else WARM_UP)
         if self.shares_redis:
-            self.store.runner.connections.share_with(own)
+            self.store.connections.share_with(own)
         elif self.waiting == "store" and not in_process:
-            self.store.runner.connections.has_only_copies = True
+            self.store.connections.has_only_copies = True
 
     def _name_of(self, broker: Any, own: Any) -> str:
         if own is None:

@@ -122,7 +122,7 @@ function placing.place(waiter, has_thread, is_front)
   if not claim and has_thread and waiter.state ~= 'loose' then return true end
   claim = claim or claim_to_wait_at(needs, was_at)
 
-  obstacles.note_stop(claim.key, at)
+  if at > now then require('pauses').report_stop(claim.key, at) end
   if was_at and was_at ~= claim.key then records.edit(waiter).moves = (waiter.moves or 0) + 1 end
   local is_passed_over = was_at ~= claim.key and (waiter.moves or 0) >= obstacles.MOVES_WHEN_PASSED_OVER
   local booked_for = is_passed_over and require('bookings').time_for(waiter, needs)

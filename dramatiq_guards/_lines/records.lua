@@ -17,7 +17,7 @@
 --   yielded     whether it has left its orders while its quota is paused
 --   copied      whether the broker has a safety copy, and `keeper`, the worker that keeps that copy
 --   shown       whether workers of 0.2.0 have been shown that it exists (see old_workers.lua)
---   lease       while it is taken: its lease, with the `token` of its execution
+--   lease       while it is taken: its lease, with the `token` of its run
 --   grant       while it is taken: the `receipts` of its claims, if it has taken them
 --   lapses      how many of its leases have lapsed
 -- groups.lua describes lanes and groups.

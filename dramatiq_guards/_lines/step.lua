@@ -1,10 +1,4 @@
--- All that a process has to tell and to ask, in one round trip. Each part may be missing.
--- Input:  endings     executions whose locks are to be freed, and whose circuits told (see Ending in protocol.py)
---         done        taken waiters that have been dealt with (see Done)
---         returned    the tokens of taken waiters that go back to their places, as their actors have not run
---         aside       the same, for waiters whose actor this process lacks
---         tokens, addresses, priorities   a token for each free thread, and whose waiters they may take
--- Reply:  finished: for each ending; taken; due_in: for each address; and the taken messages
+-- All that a process has to tell and to take, in one round trip. See Step in protocol.py.
 local request = require('request')
 
 local input = request.input

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from .._store.runner import Runner
+from .._store import Store
 from .claims import BROKER_LENGTH
 
 
@@ -39,12 +39,12 @@ def time_of_ticket(ticket: float) -> int:
     return 1_735_689_600_000 + int(ticket // 100)
 
 
-def read_totals(runner: Runner) -> Totals:
-    v1, v3 = runner.prefix + "v1:", runner.prefix + "v3:"
+def read_totals(store: Store) -> Totals:
+    v1, v3 = store.prefix + "v1:", store.prefix + "v3:"
     # Waiters of formats 1 and 2 are counted in `v1:actors` until they have been migrated.
-    time, counted, old = runner.read([("TIME",), ("HGETALL", v3 + "actors"), ("HGETALL", v1 + "actors")])
+    time, counted, old = store.read([("TIME",), ("HGETALL", v3 + "actors"), ("HGETALL", v1 + "actors")])
     now, counts = milliseconds(time), pairs(counted)
-    open_circuits, *firsts = runner.read(
+    open_circuits, *firsts = store.read(
         [("ZCOUNT", v1 + "open", now, "+inf")]
         + [("ZRANGE", f"{v3}ages:{actor}", 0, 0, "WITHSCORES") for actor, _ in counts]
     )
@@ -57,30 +57,30 @@ def read_totals(runner: Runner) -> Totals:
         for name, ticket in pairs(first):
             oldest[actor] = max(oldest.get(actor, 0), now - time_of_ticket(ticket))
             oldest_waiters.append((name, actor))
-    addresses = _field_of(runner, "needs", _field_of(runner, "waiters", oldest_waiters, "needs"), "address")
-    timers = runner.read([("ZCOUNT", f"{v3}due:{address}", "-inf", now) for address, _ in addresses])
+    addresses = _field_of(store, "needs", _field_of(store, "waiters", oldest_waiters, "needs"), "address")
+    timers = store.read([("ZCOUNT", f"{v3}due:{address}", "-inf", now) for address, _ in addresses])
     due: Counter[str] = Counter()
     for (_, actor), count in zip(addresses, timers, strict=True):
         due[actor] += min(count, waiting[actor])
-    return Totals(now, open_circuits, waiting, due, oldest, _open_for(runner, now))
+    return Totals(now, open_circuits, waiting, due, oldest, _open_for(store, now))
 
 
-def _field_of(runner: Runner, hash: str, named: list[tuple[str, str]], field: str) -> list[tuple[str, str]]:
+def _field_of(store: Store, hash: str, named: list[tuple[str, str]], field: str) -> list[tuple[str, str]]:
     """Puts a field of its record in the place of each pair's name."""
-    records = runner.read([("HGET", f"{runner.prefix}v3:{hash}", name) for name, _ in named])
+    records = store.read([("HGET", f"{store.prefix}v3:{hash}", name) for name, _ in named])
     return [(msgspec.json.decode(text)[field], actor) for text, (_, actor) in zip(records, named, strict=True) if text]
 
 
-def _open_for(runner: Runner, now: int) -> dict[str, int]:
+def _open_for(store: Store, now: int) -> dict[str, int]:
     """By actor, how long the oldest of its open circuits has been open.
 
     An entry is an actor, a time and a key. One whose state was deleted is passed over, or an alert would never end.
     """
     open_for, start = {}, b"-"
-    while entries := runner.read([("ZRANGEBYLEX", runner.prefix + "v2:openings", start, "+", "LIMIT", 0, 1)])[0]:
+    while entries := store.read([("ZRANGEBYLEX", store.prefix + "v2:openings", start, "+", "LIMIT", 0, 1)])[0]:
         actor, _, rest = entries[0].decode().partition("\n")
         since, key, start = int(rest[:14]), rest[14:], b"(" + entries[0]
-        if b"%d" % since in (runner.read([("MGET", f"{runner.prefix}v1:state:{key}")])[0][0] or b""):
+        if b"%d" % since in (store.read([("MGET", f"{store.prefix}v1:state:{key}")])[0][0] or b""):
             # On to the next actor's first entry: a colon sorts after every digit.
             open_for[actor], start = max(0, now - since), f"({actor}\n:".encode()
     return open_for

@@ -11,7 +11,7 @@ local request = require('request')
 local timers = require('timers')
 
 local prefix = request.line_prefix
--- `taken` has the name of each taken waiter, by the token of its execution.
+-- `taken` has the name of each taken waiter, by the token of its run.
 local waiters = {TAKEN = prefix .. 'taken'}
 local NAME_LENGTH, BROKER_LENGTH = 14, 4
 

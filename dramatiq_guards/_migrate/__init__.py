@@ -48,6 +48,7 @@ class Batch(Struct):
     cursor: str = "0"
     routes: list[OldRoute] = []
     waiters: list[OldWaiter] = []
+    bodies: list[bytes] = []
 
 
 def upgrade(placement: Placement, describe: Describe, can_run: Callable[[Route], bool]) -> Iterator[None]:
@@ -59,8 +60,8 @@ def upgrade(placement: Placement, describe: Describe, can_run: Callable[[Route],
     needs: list[StoredNeeds] = []
     while True:
         request = {"moves": batch.waiters, "needs": dict(needs), "old_addresses": list(routes), "cursor": batch.cursor}
-        batch, bodies = placement.store.runner.run_for_messages("upgrade", request, Batch)
-        pairs = zip(batch.waiters, bodies, strict=True)
+        batch = placement.store.run("upgrade", request, Batch)
+        pairs = zip(batch.waiters, batch.bodies, strict=True)
         needs = [_work_out(waiter, body, routes[waiter.address], describe) for waiter, body in pairs]
         asked_for, routes = routes, _wanted(batch.routes, placement.broker_name, can_run)
         if not (batch.waiters or batch.has_more or batch.must_wait or routes.keys() - asked_for):

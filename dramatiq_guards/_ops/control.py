@@ -188,7 +188,7 @@ class Control:
         """Start nothing on a key, for a time or until it is resumed. This never shortens a pause."""
         milliseconds = None if duration is None else values.explained(values.duration, duration, "The pause")
         keys = resolve_guarded(self._gate, key, guard)
-        self._operator.pause(keys, [each for each in keys if is_scope(each)], milliseconds)
+        self._operator.steer("pause", keys, scopes={each: is_scope(each) for each in keys}, duration=milliseconds)
         return describe(self._operator, keys, idle_too=True)
 
     def resume(self, key: str, *, guard: str | None = None, its_keys_too: bool = True, seen: str | None = None) -> Rows:

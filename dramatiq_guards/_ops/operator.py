@@ -17,10 +17,10 @@ from msgspec import Struct
 
 from .._config.errors import ConfigurationError
 from .._guards.rate.claim import Rule
-from .._lines.protocol import RuleChange, Taken
+from .._lines.protocol import Taken
 from .._lines.totals import Totals, milliseconds, pairs, read_totals, time_of_ticket
+from .._store import Request, Store
 from .._store.clients import pattern_for
-from .._store.runner import Runner
 from .._worker.gate import Gate
 
 T = TypeVar("T")
@@ -136,6 +136,18 @@ class ObservedState(Struct):
     resets_in: int
     unit: str | None = None
     limit: float | None = None
+
+
+class RuleChange(Request):
+    """What an override does to some rules. overrides.lua describes the fields."""
+
+    count: int
+    old_period: int
+    period: int | None = None
+    margin: int | None = None
+    id: str | None = None
+    start: str | None = None
+    open_ended: bool = False
 
 
 class OverrideState(Struct, gc=False):
@@ -265,12 +277,12 @@ def _scored(reply: list[str]) -> Iterator[tuple[str, float]]:
 class Operator:
     """It lasts for one question, so it reads the pools only once."""
 
-    def __init__(self, runner: Runner, *, salvaged: bool = False) -> None:
-        self._runner, self._prefix, self._salvaged = runner, runner.prefix, salvaged
-        self.read, self.lines = runner.read, runner.prefix + "v3:" + "salvaged:" * salvaged
+    def __init__(self, store: Store, *, salvaged: bool = False) -> None:
+        self._store, self._prefix, self._salvaged = store, store.prefix, salvaged
+        self.read, self.lines = store.read, store.prefix + "v3:" + "salvaged:" * salvaged
 
     def _ask(self, **question: object) -> _Reading:
-        reading = self._runner.run("read", question | {"pools": "pools" not in vars(self)}, _Reading)
+        reading = self._store.run("read", question | {"pools": "pools" not in vars(self)}, _Reading)
         vars(self).setdefault("pools", reading.pools)
         return reading
 
@@ -280,10 +292,10 @@ class Operator:
         return cast(Pools, self._ask().pools)
 
     def _long_reply(self, *command: object) -> list[Any]:
-        return self._runner.run("read", {"command": list(map(str, command))}, _ANSWERS) or []
+        return self._store.run("read", {"command": list(map(str, command))}, _ANSWERS) or []
 
     def totals(self) -> Totals:
-        return read_totals(self._runner)
+        return read_totals(self._store)
 
     def now(self) -> int:
         return milliseconds(self.read([("TIME",)])[0])
@@ -402,20 +414,17 @@ class Operator:
         names = [*(each.name for each in fronts), *map(bytes.decode, chain(*members)), *map(name_in_order, order)]
         return list(dict.fromkeys(names))[:most]
 
-    def pause(self, keys: Sequence[str], scopes: Sequence[str], duration: int | None) -> None:
-        self._runner.run("pause", _given(keys=keys, scopes=scopes, duration=duration), object)
-
     def steer(self, action: str, names: Sequence[str], **more: object) -> list[Any]:
         """See steer.lua."""
         requests = (_given(action=action, names=batch, **more) for batch in batches(names, _KEYS_AT_ONCE))
-        answers = [answer for request in requests for answer in self._runner.run("steer", request, _ANSWERS)]
+        answers = [answer for request in requests for answer in self._store.run("steer", request, _ANSWERS)]
         if {"changed": True} in answers:
             raise ChangedError("It has changed since you saw it, so nothing was done. Look again.")
         return answers
 
 
 def operator_of(gate: Gate) -> Operator:
-    return Operator(gate.runtime.store.runner)
+    return Operator(gate.runtime.store)
 
 
 def name_in_order(member: bytes) -> str:

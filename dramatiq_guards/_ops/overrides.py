@@ -14,14 +14,23 @@ from .._guards.lock import LockClaim
 from .._guards.rate import RateClaims
 from .._guards.rate.claim import RateClaim, Rule
 from .._lines.claims import Claim
-from .._lines.protocol import OverrideRecord, RuleChange
+from .._store import Request
 from .._worker.gate import Gate
 from .keys import is_in, is_scope, kind_of, name_of, scope_of
-from .operator import operator_of
+from .operator import RuleChange, operator_of
 
 SETTABLE_KINDS = (RateClaim.kind, LockClaim.kind)
 #: How many of a limiter's keys are asked which periods its callable gives.
 _SAMPLED_KEYS = 200
+
+
+class OverrideRecord(Request):
+    """overrides.lua describes the fields."""
+
+    value: str
+    original: str | None = None
+    limit: int | None = None
+    changes: Sequence[RuleChange] | None = None
 
 
 def override_for(gate: Gate, keys: Sequence[str], value: str | int) -> tuple[str, OverrideRecord]:

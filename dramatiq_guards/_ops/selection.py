@@ -254,7 +254,7 @@ def _release_some(gate: Gate, operator: Operator, names: list[str]) -> int:
                 done.append(Done(waiter.token, waiter.id, waiter.origin, copied=False, unused=False))
     finally:
         unsent = {waiter.token for waiter in taken.values()} - {each.token for each in done}
-        gate.runtime.store.step(Step(done=done, returned=list(unsent)))
+        Step(done=done, returned=list(unsent)).run(gate.runtime.store)
     return len(released) - len(unsent)
 
 
@@ -274,7 +274,7 @@ def _is_damaged(operator: Operator) -> bool:
 
 
 def _salvaged(gate: Gate) -> Operator:
-    return Operator(gate.runtime.store.runner, salvaged=True)
+    return Operator(gate.runtime.store, salvaged=True)
 
 
 def _release_salvaged(gate: Gate) -> int:

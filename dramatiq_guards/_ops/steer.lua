@@ -15,12 +15,16 @@ function actions.wake(key)
   lines.wake(key)
 end
 
+-- Reads `duration`, and `scopes`: the set of the keys whose pause also holds for all the keys in them.
+function actions.pause(key)
+  local ends = input.duration and request.now + input.duration or request.NEVER
+  require('pauses').pause(key, ends, true)
+  if input.scopes[key] then redis.call('ZADD', overrides.PAUSED_SCOPES, 'GT', ends, key) end
+end
+
 function actions.resume(key)
-  local state = states.shorten(key)
-  state.paused, state.halted = nil, nil
-  redis.call('ZREM', request.prefix .. 'paused', key)
+  require('pauses').resume(key)
   redis.call('ZREM', overrides.PAUSED_SCOPES, key)
-  lines.wake(key)
 end
 
 -- Takes a lock only from those that held it at the time that was seen.

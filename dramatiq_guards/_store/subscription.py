@@ -7,11 +7,11 @@ from typing import Any
 
 import redis
 
+from . import Store
 from .background import Background
 from .clients import what_is_refused
 from .connection import REDIS_ERRORS
 from .failover import server_of
-from .runner import Runner
 
 #: How long a refusal stands before the store is asked again.
 _REFUSED_SECONDS = 5
@@ -26,9 +26,9 @@ class Listener(Background):
     ``on_news`` gets each piece of news and its subject. After a connection is made, the news is "missed".
     """
 
-    def __init__(self, runner: Runner, on_news: Callable[[str, str], None]) -> None:
+    def __init__(self, store: Store, on_news: Callable[[str, str], None]) -> None:
         super().__init__("listener")
-        self._runner, self._on_news = runner, on_news
+        self._store, self._on_news = store, on_news
         self._connection: Any = None
         self._refused_at = self._pinged_at = self._heard_at = float("-inf")
         self._unheard_beats = 0
@@ -61,7 +61,7 @@ class Listener(Background):
         return 0
 
     def _listen(self) -> None:
-        if self._connection and self._runner.connections.server not in (None, server_of(self._connection)):
+        if self._connection and self._store.connections.server not in (None, server_of(self._connection)):
             self.close()
         if self._connection is None:
             if 0 <= time.monotonic() - self._refused_at < _REFUSED_SECONDS:
@@ -86,23 +86,23 @@ class Listener(Background):
         self._ping()
 
     def _subscribe(self) -> None:
-        prefix = f"{self._runner.prefix}v2:"
-        own = f"{prefix}worker:{self._runner.worker}"
-        self._connection = connection = self._runner.connections.primary.connect()
+        prefix = f"{self._store.prefix}v2:"
+        own = f"{prefix}worker:{self._store.worker}"
+        self._connection = connection = self._store.connections.primary.connect()
         # Scripts use the first two, and carry on in silence if they are refused.
         for command in (("PUBSUB", "NUMSUB", own), ("PUBLISH", own, ""), ("SUBSCRIBE", f"{prefix}news", own)):
             connection.send_command(*command)
             try:
                 connection.read_response(disable_decoding=True, push_request=True)
             except redis.ResponseError as error:
-                if not (refusal := what_is_refused(str(error), self._runner.prefix)):
+                if not (refusal := what_is_refused(str(error), self._store.prefix)):
                     raise
                 return self._go_without(refusal)
 
     def _go_without(self, refusal: str) -> None:
         self.close()
         self._refused_at = time.monotonic()
-        self._runner.connections.on_problem(
+        self._store.connections.on_problem(
             f"{refusal} Until that changes, waiting messages may start a second late, and a worker that stalls for a "
             "whole lease loses its locks."
         )

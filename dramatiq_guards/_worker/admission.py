@@ -10,7 +10,8 @@ from .._config.policies import DROP, WAIT, Action, Policy
 from .._dramatiq.note import Note, has_run
 from .._guards import RATE, UNIQUE, split_key
 from .._guards.rate.claim import rules_of
-from .._lines.protocol import Admission, Request, Start
+from .._lines.protocol import Admission, Admit, Start
+from .._store import Request
 from . import outcomes
 from .job import Job, first_of_each_kind
 from .line import TakenMessage
@@ -93,7 +94,7 @@ def _start(job: Job) -> bool:
     if job.plan.may_hold:
         start.message, start.actor = job.id, printable(job.actor_name)
     job.note_request()
-    grant = job.runtime.store.start(start)
+    grant = start.run(job.runtime.store)
     job.note_answer(grant)
     return grant is not None
 
@@ -123,8 +124,9 @@ def _start_or_wait(job: Job) -> Outcome | None:
 
 def _request_admission(job: Job, wait_for: Sequence[str], costs_attempt: bool) -> Admission:
     runtime, arrival, body = job.runtime, job.arrival(costs_attempt=costs_attempt), job.message.encode()
+    request = Admit(job.token, arrival, dict([job.needs]), runtime.served_addresses(), wait_for, _unique(job))
     job.note_request()
-    reply = runtime.store.admit(job.token, arrival, job.needs, runtime.served_addresses(), wait_for, body, _unique(job))
+    reply = request.run(runtime.store, body)
     (runtime.crowded.discard if reply.grant else runtime.crowded.add)(job.actor_name)
     job.note_answer(reply.grant)
     if reply.grant is None:

@@ -274,7 +274,7 @@ def _sleep_in_store(job: Job, release: Release) -> bool:
         arrival.taken_with, arrival.unused = job.token, True
     while runtime.placement.shares_redis or not runtime.store.health.error:
         try:
-            runtime.store.join([arrival], [job.needs], [release.next_message.encode()])
+            job.join(arrival, release.next_message)
             return True
         except StoreError as error:
             # If the broker is down with it, there is nothing better to do than wait.

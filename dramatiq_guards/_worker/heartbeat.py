@@ -5,11 +5,14 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
 
 from .._config.errors import ScriptError, StoreError
-from .._lines.protocol import Beat, Ending, Execution, Step
-from .._lines.store import Store
+from .._lines.claims import Claim
+from .._lines.protocol import Ending, Step
+from .._store import Request, Store
 from .._store.background import Background
 
 #: pools.lua and timers.lua count on a beat at least this often.
@@ -18,19 +21,82 @@ _RETRY_SECONDS = 0.2
 _RENEWALS_A_SCRIPT = 100
 
 
+class Run(Request):
+    """A message in a thread's hands, whose leases must be renewed."""
+
+    token: str
+    since: int
+    time_limit: int
+    #: The claims that it holds under a lease.
+    claims: Sequence[Claim]
+    is_taken: bool = False
+    #: The origin of its safety copy.
+    copy_origin: str | None = None
+
+
+class _Renewed(Struct):
+    lost: list[tuple[str, str]] = []
+
+
+class Renew(Request):
+    runs: Sequence[Run]
+    after_outage: bool
+
+    def run(self, store: Store) -> list[tuple[str, str]]:
+        """Returns the token and the key of each lease that had ended."""
+        return store.run("renew", self, _Renewed).lost
+
+
+class Notice(Struct):
+    """The start or the end of an override, or a long stop."""
+
+    event: Literal["set", "unset", "expired", "paused", "spent", "aside"]
+    #: For waiters that were set aside, their actor.
+    key: str
+    value: str = ""
+    original: str | None = None
+    duration: int | None = None
+
+
+class BeatReply(Struct):
+    now: int
+    #: Changes when the store loses its data, or has heard no worker for a lease.
+    epoch: int
+    is_subscribed: bool
+    #: Whether it left some tidying undone.
+    has_more: bool
+    #: Whether the store has waiters of an earlier format, or what is left of them, or such workers.
+    has_old_waiters: bool
+    #: How soon each address that has waiters is next due.
+    due_in: dict[str, float] = {}
+    notices: list[Notice] = []
+
+
+class Beat(Request):
+    #: Those that the worker serves.
+    addresses: Sequence[str]
+    #: A time after which it has renewed all its leases.
+    renewed_since: int
+
+    def run(self, store: Store) -> BeatReply:
+        return store.run("beat", self, BeatReply)
+
+
 class _Leased(NamedTuple):
-    execution: Execution
+    run: Run
     on_lost: Callable[[str], None]
 
 
 class Heartbeat(Background):
-    def __init__(self, store: Store, addresses: Callable[[], Sequence[str]], on_beat: Callable[[Beat], None]) -> None:
+    def __init__(
+        self, store: Store, addresses: Callable[[], Sequence[str]], on_beat: Callable[[BeatReply], None]
+    ) -> None:
         super().__init__("heartbeat")
         self._store, self._addresses, self._on_beat = store, addresses, on_beat
         self.interval = min(store.lease / 3000, _LONGEST_INTERVAL)
-        # By token: executions that hold locks, and waiters that threads have taken.
+        # By token: runs that hold locks, and waiters that threads have taken.
         self._holders: dict[str, _Leased] = {}
-        self._taken: dict[str, Execution] = {}
+        self._taken: dict[str, Run] = {}
         self._owed: deque[Callable[[], object]] = deque()
         self._beaten_at = float("-inf")
         self._failures_seen = 0
@@ -44,15 +110,15 @@ class Heartbeat(Background):
             self.beat()
         super().start()
 
-    def start_renewing(self, execution: Execution, on_lost: Callable[[str], None]) -> None:
-        self._holders[execution.token] = _Leased(execution, on_lost)
+    def start_renewing(self, run: Run, on_lost: Callable[[str], None]) -> None:
+        self._holders[run.token] = _Leased(run, on_lost)
 
     def stop_renewing(self, token: str) -> None:
         self._holders.pop(token, None)
 
     def start_renewing_taken(self, token: str, copy_origin: str | None) -> None:
         """A taken waiter has a lease of its own, which lasts beyond its locks', until it is acknowledged."""
-        self._taken[token] = Execution(token, 0, 0, (), is_taken=True, copy_origin=copy_origin)
+        self._taken[token] = Run(token, 0, 0, (), is_taken=True, copy_origin=copy_origin)
 
     def stop_renewing_taken(self, token: str) -> None:
         self._taken.pop(token, None)
@@ -99,11 +165,11 @@ class Heartbeat(Background):
                 self._owed[0]()
             self._owed.popleft()
 
-    def beat(self) -> Beat:
+    def beat(self) -> BeatReply:
         failures, self._beaten_at = self._store.health.failures, time.monotonic()
         # Renewals go first: the store keeps a silent worker's leases only until it beats again.
         self._renew_all(after_outage=failures != self._failures_seen)
-        beat = self._store.beat(self._addresses(), renewed_since=self._store_time)
+        beat = Beat(self._addresses(), renewed_since=self._store_time).run(self._store)
         if self._epoch not in (None, beat.epoch):
             self._renew_all(after_outage=True)
         self._failures_seen, self._epoch, self._store_time = failures, beat.epoch, beat.now
@@ -114,12 +180,12 @@ class Heartbeat(Background):
 
     def _renew_all(self, *, after_outage: bool) -> None:
         holders, taken = self._holders.copy(), self._taken.copy()
-        executions = [leased.execution for leased in holders.values()] + list(taken.values())
-        for first in range(0, len(executions), _RENEWALS_A_SCRIPT):
-            for token, key in self._store.renew(executions[first : first + _RENEWALS_A_SCRIPT], after_outage):
+        runs = [leased.run for leased in holders.values()] + list(taken.values())
+        for first in range(0, len(runs), _RENEWALS_A_SCRIPT):
+            for token, key in Renew(runs[first : first + _RENEWALS_A_SCRIPT], after_outage).run(self._store):
                 if token in self._holders:
                     holders[token].on_lost(key)
         for token, leased in holders.items() if after_outage else ():
             if token not in self._holders:
                 # Its actor has ended in the meantime, so its lock may have been taken again for nothing.
-                self.soon(partial(self._store.step, Step([Ending(token, leased.execution.claims)])))
+                self.soon(partial(Step([Ending(token, leased.run.claims)]).run, self._store))

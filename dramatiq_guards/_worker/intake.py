@@ -17,7 +17,7 @@ from .._config.events import logger
 from .._dramatiq.brokers import resend_all
 from .._dramatiq.neighbours import close_old_connections, needs_hooks_on_arrival, show_as_delayed
 from .._dramatiq.note import OF_ONE_WAIT, Note, note_of
-from .._lines.protocol import Joined
+from .._lines.protocol import Join, Joined
 from .admission import too_costly
 from .job import Job
 from .line import MOST_A_STEP
@@ -84,8 +84,8 @@ def _join(runtime: Runtime, offered: list[tuple[MessageProxy, Job]]) -> list[Mes
         arrivals = [job.arrival(costs_attempt=True) for job in jobs]
         for arrival in arrivals:
             arrival.if_blocked = True
-        needs, bodies = [job.needs for job in jobs], [job.message.encode() for job in jobs]
-        replies = runtime.store.join(arrivals, needs, bodies, runtime.served_addresses())
+        request = Join(arrivals, dict(job.needs for job in jobs), runtime.served_addresses())
+        replies = request.run(runtime.store, *(job.message.encode() for job in jobs))
     except Exception:
         # A thread meets the same error, and knows what to do.
         for message, job in offered:

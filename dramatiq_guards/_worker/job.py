@@ -19,13 +19,13 @@ from .._config.events import EventKind, GuardEvent
 from .._config.keys import one_line, printable
 from .._config.schema import NOTE
 from .._copies import delay_of_copy
-from .._dramatiq.note import Note, note_of, with_note
+from .._dramatiq.note import FORMAT, Note, note_of, with_note
 from .._guards import KINDS, split_key
 from .._guards.rate.charges import Charges
 from .._lines.claims import Claim, Needs, Route, StoredNeeds, stored
-from .._lines.protocol import Arrival, Ending, Execution, Finished, Grant, Step
-from .._store.runner import FORMAT
+from .._lines.protocol import Arrival, Ending, Finished, Grant, Join, Step
 from .attempts import Attempts
+from .heartbeat import Run
 from .line import Finish, TakenMessage
 from .plan import Plan, tenant_of
 from .runtime import Runtime
@@ -78,7 +78,7 @@ class Job:
             self.attempts.sync(self.taken.waiter.grant.now)
             note["first_waited"] = self.taken.waiter.first_waited
         else:
-            self.token = runtime.store.runner.new_token()
+            self.token = runtime.store.new_token()
 
     # What it needs.
 
@@ -131,6 +131,11 @@ class Job:
         arrival.copied = self.taken.waiter.copied if self.taken else self.runtime.waits_in_broker
         arrival.free = not (costs_attempt and self.plan.options["count_releases"])
         return arrival
+
+    def join(self, arrival: Arrival, message: Message[Any] | MessageProxy) -> int:
+        """Have the store keep this message as its waiter. Returns its ticket."""
+        (joined,) = Join([arrival], dict([self.needs])).run(self.runtime.store, message.encode())
+        return joined.ticket or 0
 
     def name_origin_in(self, options: dict[str, Any]) -> None:
         """After a request has failed. The store may have made the message a waiter first, and will know it by this."""
@@ -198,8 +203,8 @@ class Job:
         grant = self.grant
         if grant and grant.leased:
             leased = [claim for claim in self.claims if claim.key in grant.leased]
-            execution = Execution(self.token, grant.now, self.plan.time_limit_of(self.options), leased)
-            self.runtime.heartbeat.start_renewing(execution, self._hear_not_renewed)
+            run = Run(self.token, grant.now, self.plan.time_limit_of(self.options), leased)
+            self.runtime.heartbeat.start_renewing(run, self._hear_not_renewed)
         if self.taken:
             self.taken.has_run = True
             if self.taken.waiter.waited is not None:
@@ -226,7 +231,7 @@ class Job:
             return
         if self.grant is None:
             # An admission whose answer was never read went on another connection, and may reach the store second.
-            self.runtime.heartbeat.soon(partial(self.runtime.store.step, Step([ending])))
+            self.runtime.heartbeat.soon(partial(Step([ending]).run, self.runtime.store))
         finish = Finish(ending, self._hear_finished)
         if self.taken and with_ack:
             self.taken.finish = partial(send_finish, self.runtime.store, finish, is_last_work=True)

@@ -13,13 +13,14 @@ from dramatiq import Message, Worker
 from .._config.errors import ScriptError, StoreError
 from .._config.events import logger
 from .._config.keys import printable
+from .._copies import Keep
 from .._dramatiq.consumers import LineMessage
 from .._dramatiq.note import decoded
 from .._dramatiq.worker import consumed_queues, is_paused
 from .._guards import UNREADABLE
 from .._lines.claims import pool_of, split_address
 from .._lines.placement import Placement
-from .._lines.protocol import Arrival, Done, Ending, Finished, Step, Taken
+from .._lines.protocol import Arrival, Done, Ending, Finished, Join, Step, Stepped, Taken
 from .heartbeat import Heartbeat
 
 T = TypeVar("T")
@@ -44,7 +45,7 @@ class TakenMessage(LineMessage):
     has_run = False
     #: Whether it waits again, so that there is nothing to acknowledge.
     stays_in_store = False
-    #: Sends the end of its execution, if that is to go in one step with its acknowledgement.
+    #: Sends the end of its run, if that is to go in one step with its acknowledgement.
     finish: Callable[[], None] | None = None
     is_acknowledged = False
     #: The server that got the first thing that it sent, if a failover could lose that.
@@ -60,7 +61,7 @@ class TakenMessage(LineMessage):
         self.stays_in_store = True
 
     def note_send(self) -> None:
-        connections = self._line.store.runner.connections
+        connections = self._line.store.connections
         if connections.moves_with_broker:
             self._sent_to = self._sent_to or connections.server
 
@@ -72,7 +73,7 @@ class TakenMessage(LineMessage):
             self._line.store.confirm_writes()
         except StoreError:
             return False
-        return self._line.store.runner.connections.server == self._sent_to
+        return self._line.store.connections.server == self._sent_to
 
     def acknowledge(self) -> None:
         if not (self.stays_in_store or self.is_acknowledged) and self._sends_are_safe():
@@ -156,7 +157,7 @@ class Line:
         try:
             step = Step([finish.ending] if finish else None, _first(self.done, MOST_A_STEP) or None)
             if wanted:
-                step.tokens = [self.store.runner.new_token() for _ in range(wanted)]
+                step.tokens = [self.store.new_token() for _ in range(wanted)]
                 step.addresses, step.priorities = addresses, [self.priorities.get(each, 0) for each in addresses]
                 # Other threads need not ask as well. The answer says when they should.
                 self._due_at.update(dict.fromkeys(addresses, inf))
@@ -174,7 +175,7 @@ class Line:
             self._owe(Step(step.endings, step.done))
             return None
         try:
-            reply = store.step(step)
+            reply = step.run(store)
             if store.health.error and any(taken.grant.leased for taken in reply.taken):
                 # The request was on its way during the outage, and may have overtaken a holder whose lease lapsed.
                 raise StoreError(*store.health.error.args)
@@ -185,30 +186,30 @@ class Line:
         for address, due_in in zip(step.addresses or (), reply.due_in, strict=True):
             self.learn_due(address, due_in)
         if reply.taken:
-            self._offer(reply.taken, asked_at)
+            self._offer(reply, asked_at)
         return reply.finished[0] if reply.finished else None
 
     def _owe(self, step: Step) -> None:
         """The answer was never read, so whatever the step took goes back."""
         if step.endings or step.done or step.returned:
-            self._heartbeat.soon(partial(self.store.step, step))
+            self._heartbeat.soon(partial(step.run, self.store))
 
-    def _offer(self, all_taken: Sequence[Taken], asked_at: float) -> None:
+    def _offer(self, reply: Stepped, asked_at: float) -> None:
         aside, actors = [], self._worker.broker.actors
-        for taken in all_taken:
-            message = decoded(taken.body, counts_attempt=not taken.free)
+        for taken, body in zip(reply.taken, reply.bodies, strict=False):
+            message = decoded(body, counts_attempt=not taken.free)
             if message is None:
                 logger.error("Waiting message %r cannot be decoded. It is set aside in the store.", taken.id)
                 arrival = Arrival(taken.id, taken.origin, free=taken.free, taken_with=taken.token, unused=True)
                 arrival.ticket, arrival.first_waited = taken.ticket, taken.first_waited
                 arrival.sleep, arrival.sleep_key = _UNREADABLE_RETRY, UNREADABLE.key("messages")
-                self._heartbeat.insist(partial(self.store.join, [arrival], [], [taken.body]))
+                self._heartbeat.insist(partial(Join([arrival], {}).run, self.store, body))
             elif message.actor_name in actors:
                 self.offers.append(TakenMessage(message, taken, asked_at, self))
             else:
                 aside.append(taken.token)
         if aside:
-            self._heartbeat.insist(partial(self.store.step, Step(aside=aside)))
+            self._heartbeat.insist(partial(Step(aside=aside).run, self.store))
 
     def next_offer(self) -> TakenMessage | None:
         for message in _first(self.offers, 1):
@@ -223,14 +224,14 @@ class Line:
             self._heartbeat.stop_renewing_taken(message.token)
 
     def give_back(self, tokens: Sequence[str]) -> None:
-        self._heartbeat.insist(partial(self.store.step, Step(returned=tokens)))
+        self._heartbeat.insist(partial(Step(returned=tokens).run, self.store))
 
     def restore_spent_copies(self) -> None:
         """Tell the store again which waiters ended here. If it died before it told the workers that keep their
         safety copies, those would send the finished messages to run again.
         """
         if origins := list(self.spent_copies.copy()):
-            self._heartbeat.soon(partial(self.store.restore_spent, origins))
+            self._heartbeat.soon(partial(self.store.run, "keep", Keep(spent=origins), object))
 
     def tidy(self) -> None:
         """Send the acknowledgements that no thread has. Give back all offers if the line is closed, and otherwise

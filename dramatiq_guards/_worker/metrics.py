@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from .._config.errors import StoreError
 from .._config.events import GuardEvent
 from .._lines.totals import read_totals
+from .._store import Store
 from .._store.background import Background
-from .._store.runner import Runner
 
 if TYPE_CHECKING:
     from prometheus_client.metrics_core import Metric
@@ -31,15 +31,15 @@ _COUNTERS = {
 class Gauges:
     """The store's totals. It is a collector, as prometheus_client calls it."""
 
-    def __init__(self, runner: Runner, actors: Iterable[str]) -> None:
-        self._runner = runner
+    def __init__(self, store: Store, actors: Iterable[str]) -> None:
+        self._store = store
         #: Each gets a 0 when the store has nothing of it.
         self._actors = set(actors)
 
     def collect(self) -> Iterator["Metric"]:
         from prometheus_client.metrics_core import GaugeMetricFamily
 
-        totals = read_totals(self._runner)
+        totals = read_totals(self._store)
         self._actors |= {*totals.waiting_by_actor, *totals.due_by_actor, *totals.open_for_by_actor}
         yield GaugeMetricFamily(f"{_PREFIX}open_circuits", "Circuits that are open or probing.", totals.open_circuits)
         for name, text, figures, per_unit in (
@@ -55,7 +55,7 @@ class Gauges:
 
 
 class Metrics(Background):
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, store: Store) -> None:
         # The library picks its storage when it is imported, so Dramatiq must have set that up first.
         import prometheus_client as prometheus
         from prometheus_client.multiprocess import MultiProcessCollector
@@ -64,7 +64,7 @@ class Metrics(Background):
         # The figures of a worker that was killed are served until another writes over them.
         left_behind = MultiProcessCollector(None).collect()
         samples = [sample for each in left_behind if each.name.startswith(_PREFIX) for sample in each.samples]
-        self._totals = Gauges(runner, {each.labels["actor_name"] for each in samples if "actor_name" in each.labels})
+        self._totals = Gauges(store, {each.labels["actor_name"] for each in samples if "actor_name" in each.labels})
         registry = prometheus.CollectorRegistry()
         self._counters = {
             kind: prometheus.Counter(f"{_PREFIX}{name}_total", text, ["actor_name", "guard"], registry=registry)

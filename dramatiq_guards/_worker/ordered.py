@@ -44,14 +44,14 @@ def send_in_order(runtime: Runtime, plan: Plan, message: Message[Any], delay: in
     broker.emit_before("enqueue", message, delay)
     body = message.copy(options={"attempts": job.attempts.number})
     try:
-        (joined,) = runtime.store.health.ask(runtime.store.join, [arrival], [job.needs], [body.encode()])
+        ticket = runtime.store.health.ask(job.join, arrival, body)
     except StoreError:
         if may_raise and runtime.on_store_error == "hold":
             raise
         job.name_origin_in(message.options)
         return False
     if runtime.waits_in_broker:
-        note = note_of(body.options) | Note(ticket=joined.ticket or 0)
+        note = note_of(body.options) | Note(ticket=ticket)
         if delay:
             note["wakes_at"] = job.attempts.now() + delay
         resend(broker, *job.safety_copy(with_note(body, note), delay))
@@ -64,10 +64,10 @@ def join_on_arrival(job: Job) -> Wait:
     arrival = _arrival(job, None if job.ticket is None else max(job.remaining, _GATHER))
     # If the broker has delivered it twice, its waiter stays as it is.
     arrival.taken_with = job.token
-    (joined,) = job.runtime.store.join([arrival], [job.needs], [job.message.encode()])
+    ticket = job.join(arrival, job.message)
     if job.remaining:
         job.note["wakes_at"] = job.attempts.now() + job.remaining
-    return Wait(None, joined.ticket or 0, None, is_release=False, costs_attempt=False)
+    return Wait(None, ticket, None, is_release=False, costs_attempt=False)
 
 
 def keeps_place(job: Job) -> bool:
@@ -82,7 +82,7 @@ def keep_place(job: Job, message: Message[Any], delay: int | None) -> None:
     arrival.taken_with, arrival.unused = job.token, not job.taken.has_run
     if not job.claims:
         arrival.needs = None
-    job.runtime.heartbeat.insist(partial(job.runtime.store.join, [arrival], [job.needs], [message.encode()]))
+    job.runtime.heartbeat.insist(partial(job.join, arrival, message))
 
 
 def retry_in_place(broker: Broker, job: Job, message: Message[Any], delay: int | None) -> None:

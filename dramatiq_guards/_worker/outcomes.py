@@ -230,7 +230,6 @@ def retry_later(job: Job, retry: RetryAfter | LimitExceeded) -> Outcome:
         arrival = job.arrival(costs_attempt=True)
         arrival.started = job.grant.now
         with suppress(StoreError):
-            (joined,) = job.runtime.store.join([arrival], [job.needs], [job.message.encode()])
-            return Wait(keys[0], joined.ticket or 0, retry.delay, is_release=True, costs_attempt=True)
+            return Wait(keys[0], job.join(arrival, job.message), retry.delay, is_release=True, costs_attempt=True)
     # The pause may reach the store late, and outlast this release. Waiting it out is part of the same one.
     return release(job, keys[0], retry.delay, paid=waits)

@@ -5,22 +5,22 @@ or a callable's new answer, reaches messages that wait. It also moves the waiter
 """
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from dramatiq import Actor, Broker, Message, MessageProxy
+from msgspec import Raw, Struct
 
 from .._config.errors import StoreError
 from .._config.events import logger
 from .._dramatiq.neighbours import close_old_connections
 from .._dramatiq.note import decoded
 from .._guards.rate.claim import rules_of
-from .._lines import protocol
-from .._lines.claims import Needs, Route, StoredNeeds, stored
+from .._lines.claims import Needs, Route, stored
 from .._lines.placement import Placement
-from .._lines.protocol import Revision
 from .._migrate import upgrade
+from .._store import Request, Store
 from .._store.background import Background
 from .plan import Plan
 
@@ -30,7 +30,50 @@ _MOST_A_SECOND = 250
 _MOST_A_SCRIPT = 25
 
 
-class Review(Background):
+class Picked(Struct):
+    """A waiter that is due for review."""
+
+    id: str
+    origin: str
+    lane: str
+    needs: str
+    has_deadline: bool
+
+
+class Revision(Request):
+    """A picked waiter's needs, as the running code has them."""
+
+    id: str
+    origin: str
+    #: The lane that it was in.
+    lane: str
+    #: Nothing if this process lacks its actor.
+    needs: str | None = None
+    deadline: int | None = None
+
+
+class Picks(Struct):
+    looked_at: int
+    has_more: bool
+    waiters: Sequence[Picked] = ()
+    bodies: Sequence[bytes] = ()
+
+
+class Review(Request):
+    address: str
+    #: How long ago a waiter's last review must be, and how many to pick.
+    age: int
+    most: int
+    revisions: Sequence[Revision] = ()
+    needs: Mapping[str, Raw] = {}
+    #: Those that the asking process serves.
+    addresses: Sequence[str] = ()
+
+    def run(self, store: Store) -> Picks:
+        return store.run("review", self, Picks)
+
+
+class Reviewer(Background):
     def __init__(
         self,
         broker: Broker,
@@ -82,32 +125,32 @@ class Review(Background):
         """Returns how many waiters were looked at, and how many of them have changed."""
         looked_at = changed = 0
         revisions: list[Revision] = []
-        needs: list[StoredNeeds] = []
+        needs: dict[str, Raw] = {}
         while revisions or (looked_at < most and not self.stopping):
             wanted = 0 if self.stopping else max(min(most - looked_at, _MOST_A_SCRIPT), 0)
-            reply = self._store.review(address, age, wanted, revisions, needs, self._addresses())
-            needs = []
-            revisions = [revision for each in reply.reviews if (revision := self._revision(each, needs))]
+            reply = Review(address, age, wanted, revisions, needs, self._addresses()).run(self._store)
+            needs, picked = {}, zip(reply.waiters, reply.bodies, strict=True)
+            revisions = [revision for waiter, body in picked if (revision := self._revision(waiter, body, needs))]
             looked_at, changed = looked_at + reply.looked_at, changed + len(revisions)
             if not (revisions or reply.has_more):
                 break
         return looked_at, changed
 
-    def _revision(self, review: protocol.Review, all_needs: list[StoredNeeds]) -> Revision | None:
-        """Returns nothing if the waiter is to stay as it is. Otherwise its needs are added to the list."""
-        message = decoded(review.body)
+    def _revision(self, waiter: Picked, body: bytes, all_needs: dict[str, Raw]) -> Revision | None:
+        """Returns nothing if the waiter is to stay as it is. Otherwise its needs are added to the others."""
+        message = decoded(body)
         if message and message.actor_name not in self._broker.actors:
-            return Revision(review.id, review.origin, review.lane)
+            return Revision(waiter.id, waiter.origin, waiter.lane)
         if not (message and (described := self._describe(message))):
             return None
         needs, deadline = stored(described[0]), described[1]
-        if (needs.name, deadline is not None) == (review.needs, review.has_deadline):
+        if (needs.name, deadline is not None) == (waiter.needs, waiter.has_deadline):
             return None
         # A callable that never answers the same would have its whole backlog reviewed for ever.
         if not (again := self._describe(message)) or again[0] != described[0]:
             return None
-        all_needs.append(needs)
-        return Revision(review.id, review.origin, review.lane, needs.name, deadline)
+        all_needs[needs.name] = needs.record
+        return Revision(waiter.id, waiter.origin, waiter.lane, needs.name, deadline)
 
     def _describe(self, message: Message[Any]) -> tuple[Needs, int | None] | None:
         """Its needs and its deadline."""

@@ -20,14 +20,14 @@ from .._guards import split_key
 from .._guards.rate.charges import Corrections
 from .._lines.claims import Route
 from .._lines.placement import Placement
-from .._lines.protocol import Beat, Notice
 from .._store.background import Background
+from .._store.scripts import script
 from .._store.subscription import Listener
-from .heartbeat import Heartbeat
+from .heartbeat import BeatReply, Heartbeat, Notice
 from .line import Line
 from .metrics import Metrics
 from .plan import Plan
-from .review import Review
+from .review import Reviewer
 from .work_queue import WorkQueue
 
 #: Dramatiq cannot interrupt a thread while it sleeps, so a long sleep is made of short ones.
@@ -67,13 +67,13 @@ class Runtime:
         self.crowded: set[str] = set()
         self.heartbeat = Heartbeat(store, self.served_addresses, self._hear_beat)
         self.corrections = Corrections(store, self.heartbeat.insist, self.heartbeat.soon)
-        self.review = Review(broker, placement, plan_for, self.served_addresses, self._can_run)
+        self.review = Reviewer(broker, placement, plan_for, self.served_addresses, self._can_run)
         self._copies = Copies(broker, placement)
-        self._listener = Listener(store.runner, self._hear_news)
+        self._listener = Listener(store, self._hear_news)
         self._metrics: Metrics | None = None
         self._epoch: int | None = None
         self._reported: set[str] = set()
-        store.runner.connections.on_problem = self._report_problem
+        store.connections.on_problem = self._report_problem
         store.health.on_outage = self._report_outage
 
     def _threads(self) -> list[Background]:
@@ -85,13 +85,15 @@ class Runtime:
         replace_work_queue(worker, self.work_queues[worker])
         if len(self.work_queues) > 1:
             return
-        self.store.runner.take_new_name()
-        self.store.link_scripts()
+        self.store.take_new_name()
+        # Otherwise each thread would link them for its first message, while that has a lock or a place in a window.
+        for name in ("start", "admit", "join", "step", "unlock"):
+            script(name)
         self.store.health.is_watched = True
         confirm_deliveries(self.broker)
         self._unwrap_consumers = wrap_consumers(self.broker, self._copies, hooks, has_copies=self.waits_in_broker)
         if self._metrics is None and has_prometheus(self.broker):
-            self._metrics = Metrics(self.store.runner)
+            self._metrics = Metrics(self.store)
             self.reporter.listeners.append(self._metrics.count)
         placement = self.placement
         logger.info("Guards keep their state in %s. Messages wait in the %s.", placement.address, placement.waiting)
@@ -113,7 +115,7 @@ class Runtime:
             for thread in self._threads():
                 thread.stop()
             self._unwrap_consumers()
-            self.store.close()
+            self.store.connections.close()
 
     def served_addresses(self) -> list[str]:
         """Those that have waiters, and that this process would run now."""
@@ -139,7 +141,7 @@ class Runtime:
         if self._metrics:
             self._metrics.waited.labels(actor_name).observe(milliseconds / 1000)
 
-    def _hear_beat(self, beat: Beat) -> None:
+    def _hear_beat(self, beat: BeatReply) -> None:
         served = set(self.served_addresses())
         for address, due_in in beat.due_in.items():
             self.learn_due(address, due_in)

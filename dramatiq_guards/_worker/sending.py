@@ -14,9 +14,8 @@ from .._config.message_options import encode_for_sending, prepare_for_sending
 from .._config.schema import MESSAGE_OPTIONS, NOTE
 from .._dramatiq.brokers import is_resending
 from .._dramatiq.consumers import LineMessage
-from .._dramatiq.note import Note, note_of
+from .._dramatiq.note import FORMAT, Note, note_of
 from .._dramatiq.worker import is_consumer_thread, is_worker_thread
-from .._store.runner import FORMAT
 from .delivery import Delivery, Phase, current
 from .gate import Gate
 from .job import Job

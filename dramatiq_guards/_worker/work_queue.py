@@ -15,7 +15,7 @@ from dramatiq import MessageProxy
 
 from .._dramatiq.worker import WorkItem
 from .._lines.protocol import Step
-from .._lines.store import Store
+from .._store import Store
 from .heartbeat import Heartbeat
 from .line import MOST_A_STEP, Finish, Line, TakenMessage
 
@@ -235,10 +235,10 @@ class WorkQueue:
 
 
 def send_finish(store: Store, finish: Finish, *, is_last_work: bool) -> None:
-    """End this thread's execution, and take the waiter that comes next in the same round trip."""
+    """End this thread's run, and take the waiter that comes next in the same round trip."""
     if not (thread := _this_thread.get(None)):
         # Some code calls a broker's hooks itself, on a thread that takes no waiters.
-        return finish.on_answer(store.step(Step([finish.ending])).finished[0])
+        return finish.on_answer(Step([finish.ending]).run(store).finished[0])
     thread.queue.step(thread, finish)
     if not is_last_work:
         # An idle thread can start on it while this one runs its message's last hooks.

@@ -5,8 +5,8 @@ import pytest
 from support import wait_until
 
 from dramatiq_guards import StoreError
-from dramatiq_guards._lines.store import Store
-from dramatiq_guards._store import scripts
+from dramatiq_guards._lines.protocol import Join
+from dramatiq_guards._store import Store, scripts
 
 DELETED = ["waiters", "needs", "users", "lanes", "groups", "counts", "actors", "addresses"]
 DELETED += ["due:*", "line:*", "lane:*", "group:*", "order:*", "ages:*"]
@@ -82,7 +82,7 @@ def test_a_lost_log_errs_to_the_safe_side(start):
     for _ in range(2):
         job.send()
         guards.travel("1min")
-    client = guards._gate.runtime.store.runner.connections.primary._client
+    client = guards._gate.runtime.store.connections.primary._client
     client.set(*client.keys("*:log:*"), "damaged")
     for _ in range(4):
         job.send()
@@ -92,13 +92,13 @@ def test_a_lost_log_errs_to_the_safe_side(start):
 
 def test_a_scripts_error_names_its_file_and_line_and_is_no_outage(redis_server):
     store, problems = Store(redis_server.client, prefix="test", lease=1000), []
-    store.runner.connections.on_problem = problems.append
-    with pytest.raises(StoreError, match=r"_lines/pause\.lua:(\d+)") as error:
-        store.pause(None, None)
+    store.connections.on_problem = problems.append
+    with pytest.raises(StoreError, match=r"_lines/join\.lua:(\d+)") as error:
+        Join(None, {}).run(store)
     place = error.value.args[0].split(":")
-    line = scripts.lua_files()["pause"].read_text().splitlines()[int(place[1]) - 1]
+    line = scripts.lua_files()["join"].read_text().splitlines()[int(place[1]) - 1]
     assert problems == [f"A script of the guards failed: {error.value}"]
-    assert "input.keys" in line and store.health.error is None
+    assert "input.arrivals" in line and store.health.error is None
 
 
 def test_purge_and_release_read_no_message_that_they_do_not_send(on_redis, redis_server):

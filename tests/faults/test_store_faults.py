@@ -12,9 +12,11 @@ from support.proxy import Proxy
 from support.servers import RedisServer
 
 from dramatiq_guards._guards.lock import LockClaim
-from dramatiq_guards._lines.protocol import Execution, Start
-from dramatiq_guards._lines.store import Store
+from dramatiq_guards._lines.protocol import Start, Step
+from dramatiq_guards._store import Store
 from dramatiq_guards._store.subscription import Listener
+from dramatiq_guards._worker import heartbeat
+from dramatiq_guards._worker.heartbeat import Beat, Renew
 
 APP = """
     broker = make_broker(lease="2s")
@@ -340,13 +342,13 @@ def test_a_worker_that_boots_during_an_outage_gives_holders_their_head_start(on_
 def test_a_worker_that_boots_just_after_an_outage_leaves_a_running_job_its_lock(redis_server, monkeypatch):
     clock, lock = SteppedRedis(redis_server, monkeypatch), [LockClaim("lock:x", True, 1)]
     holder, newcomer = (Store(clock.client, prefix="test", lease=3000) for _ in range(2))
-    grant = holder.start(Start("holder", lock, 600_000))
+    grant = Start("holder", lock, 600_000).run(holder)
     clock.step(10_000)
-    newcomer.beat([])
-    assert newcomer.start(Start("newcomer", lock, 600_000)) is None
-    assert holder.renew([Execution("holder", grant.now, 600_000, lock)], after_outage=True) == []
+    Beat([], 0).run(newcomer)
+    assert Start("newcomer", lock, 600_000).run(newcomer) is None
+    assert Renew([heartbeat.Run("holder", grant.now, 600_000, lock)], after_outage=True).run(holder) == []
     clock.step(3001)
-    assert newcomer.start(Start("newcomer", lock, 600_000))
+    assert Start("newcomer", lock, 600_000).run(newcomer)
 
 
 @pytest.mark.newest_only
@@ -379,27 +381,27 @@ def test_a_worker_that_holds_the_gil_for_many_leases_keeps_its_lock_and_its_mess
 def test_a_heartbeat_that_comes_long_after_its_renewals_does_not_end_the_workers_leases(redis_server, monkeypatch):
     clock, lock = SteppedRedis(redis_server, monkeypatch), [LockClaim("lock:x", True, 1)]
     holder, other = (Store(clock.client, prefix="test", lease=3000) for _ in range(2))
-    listener = Listener(holder.runner, lambda *news: None)
+    listener = Listener(holder, lambda *news: None)
     listener.step()
-    before_renewals = holder.beat([]).now
-    holder.start(Start("holder", lock, 600_000))
+    before_renewals = Beat([], 0).run(holder).now
+    Start("holder", lock, 600_000).run(holder)
     clock.step(10_000)
-    holder.beat([], renewed_since=before_renewals)
-    assert other.start(Start("other", lock, 600_000)) is None
+    Beat([], renewed_since=before_renewals).run(holder)
+    assert Start("other", lock, 600_000).run(other) is None
     # After a whole round that did not renew it, the lease is one that the worker has abandoned.
-    holder.beat([], renewed_since=clock.now)
-    assert other.start(Start("other", lock, 600_000))
+    Beat([], renewed_since=clock.now).run(holder)
+    assert Start("other", lock, 600_000).run(other)
     listener.close()
 
 
 def test_a_lock_is_renewed_until_the_store_has_heard_of_its_end(on_redis, monkeypatch):
-    app, step = on_redis(lease="1s"), Store.step
+    app, step = on_redis(lease="1s"), Step.run
 
-    def late_step(store, request):
+    def late_step(request, store):
         time.sleep(1.5)
-        return step(store, request)
+        return step(request, store)
 
-    monkeypatch.setattr(Store, "step", late_step)
+    monkeypatch.setattr(Step, "run", late_step)
     dramatiq.actor(lambda: None, actor_name="job", overlap_key=True).send()
     app.work()
     app.broker.join("default")

@@ -6,10 +6,11 @@ import random
 import pytest
 from support.clocks import SteppedRedis
 
+from dramatiq_guards._guards.rate.charges import Correct
 from dramatiq_guards._guards.rate.claim import RateClaim, Rule
-from dramatiq_guards._limiter.acquisition import acquire, withdraw
+from dramatiq_guards._limiter.acquisition import Acquire
 from dramatiq_guards._lines.protocol import Start
-from dramatiq_guards._lines.store import Store
+from dramatiq_guards._store import Store
 
 pytestmark = pytest.mark.newest_only
 
@@ -42,7 +43,7 @@ def test_callers_start_on_time_within_the_quota_and_leave_nothing(redis_server, 
     while asks:
         at, number, ticket = heapq.heappop(asks)
         clock.step(at - clock.now)
-        reply = acquire(store.runner, [RateClaim("rate:a", True, (rule(kind, costs[number], origin),))], 10**6, ticket)
+        reply = Acquire([RateClaim("rate:a", True, (rule(kind, costs[number], origin),))], 10**6, ticket).run(store)
         if reply.grant:
             assert fits(kind, starts, at, costs[number])
             starts.append((at, costs[number]))
@@ -50,7 +51,7 @@ def test_callers_start_on_time_within_the_quota_and_leave_nothing(redis_server, 
         elif chance.random() < 0.03:
             left.add(number)
             if chance.random() < 0.5:
-                withdraw(store.runner, ["rate:a"], reply.ticket)
+                Correct(withdrawn=["rate:a"], ticket=reply.ticket).run(store)
         else:
             promised.setdefault(number, at + reply.wait)
             heapq.heappush(asks, (at + reply.sleep, number, reply.ticket))
@@ -59,16 +60,16 @@ def test_callers_start_on_time_within_the_quota_and_leave_nothing(redis_server, 
     for (at, _), number in zip(starts, order, strict=True):
         assert has_mixed_costs or at <= promised.get(number, at) + MARGIN
     clock.step(5 * PERIOD)
-    assert store.start(Start("token", [RateClaim("rate:a", True, (rule(kind, COUNT, origin),))]))
+    assert Start("token", [RateClaim("rate:a", True, (rule(kind, COUNT, origin),))], 0).run(store)
     assert clock.client.keys("*:callers:*") == clock.client.keys("*:reserved:*") == []
 
 
 def test_a_caller_that_asks_again_reads_only_a_few_reservations(redis_server, monkeypatch):
     clock = SteppedRedis(redis_server, monkeypatch)
     store, claims = Store(clock.client, prefix="test", lease=60_000), [RateClaim("rate:a", True, (rule("", 1, 0),))]
-    *_, last = [acquire(store.runner, claims, 10**7, None) for _ in range(500)]
+    *_, last = [Acquire(claims, 10**7, None).run(store) for _ in range(500)]
     with redis_server.client.monitor() as monitor:
-        again = acquire(store.runner, claims, 10**7, last.ticket)
+        again = Acquire(claims, 10**7, last.ticket).run(store)
         clock.client.echo("end")
         commands = list(iter(lambda: monitor.next_command()["command"], "ECHO end"))
     assert again.wait == last.wait

@@ -8,8 +8,8 @@ from support.clocks import SteppedRedis
 import dramatiq_guards
 from dramatiq_guards._guards.lock import LockClaim
 from dramatiq_guards._lines.protocol import Ending, Start, Step
-from dramatiq_guards._lines.store import Store
 from dramatiq_guards._ops.operator import Operator
+from dramatiq_guards._store import Store
 from dramatiq_guards._store.scripts import lua_files, script
 
 PACKAGE = Path(dramatiq_guards.__file__).parent
@@ -40,14 +40,14 @@ def test_the_quick_unlock_frees_only_its_own_lease(module_redis, monkeypatch, ot
     # Lua keeps holders in the order of their tokens' hashes, so several tokens are tried.
     for token in "abcdefgh":
         narrow, wide = LockClaim(f"lock:{token}", True, 1, 1000), LockClaim(f"lock:{token}", True, 20)
-        assert store.start(Start(token, [narrow], 60_000))
-        assert all(store.start(Start(f"other{number}", [wide], 60_000)) for number in range(others))
+        assert Start(token, [narrow], 60_000).run(store)
+        assert all(Start(f"other{number}", [wide], 60_000).run(store) for number in range(others))
         # Of twelve, those that stay are the ones that the state had no room for.
         for number in range(others - 3):
-            store.step(Step([Ending(f"other{number}", [wide])]))
+            Step([Ending(f"other{number}", [wide])]).run(store)
         if is_paused:
-            store.pause([narrow.key], None)
+            Operator(store).steer("pause", [narrow.key], scopes={})
         clock.step(1000 * has_expired)
-        (finished,) = store.step(Step([Ending(token, [narrow])])).finished
-        (state,) = Operator(store.runner).describe([narrow.key], idle_too=True)
+        (finished,) = Step([Ending(token, [narrow])]).run(store).finished
+        (state,) = Operator(store).describe([narrow.key], idle_too=True)
         assert (bool(finished.lost), state.holders, bool(state.paused_by)) == (has_expired, min(others, 3), is_paused)

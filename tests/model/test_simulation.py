@@ -13,7 +13,7 @@ from support.rules import LEASE
 from support.world import ACTORS, Pool, World, circuit, lock, rate
 
 from dramatiq_guards._lines.protocol import Start
-from dramatiq_guards._lines.store import Store
+from dramatiq_guards._store import Store
 
 pytestmark = pytest.mark.newest_only
 
@@ -161,7 +161,7 @@ def test_a_million_a_day_stays_under_64_kb_and_within_its_quota(module_redis, mo
     clock = SteppedRedis(module_redis, monkeypatch)
     store, starts = Store(clock.client, prefix="test", lease=LEASE), []
     for _ in range(9000):
-        if store.start(Start("token", [rate("daily", 1_000_000, 86_400_000, 250)])):
+        if Start("token", [rate("daily", 1_000_000, 86_400_000, 250)], 0).run(store):
             starts.append(clock.now)
         clock.step(20_000)
     assert 3990 <= most_in_window(starts, 86_400_000) <= 4000

@@ -39,4 +39,4 @@ def test_random_histories(module_redis, monkeypatch, debounce, until_end, histor
             getattr(world, action)(*arguments)
         world.check_the_end()
     finally:
-        world.store.close()
+        world.store.connections.close()

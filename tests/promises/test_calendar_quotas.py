@@ -14,14 +14,15 @@ from support import wait_until
 from support.clocks import SteppedRedis
 
 from dramatiq_guards import ConfigurationError, Limit, Limiter, LimitExceeded, install
-from dramatiq_guards._guards.rate.charges import Change, correct
+from dramatiq_guards._guards.rate.charges import Change, Correct
 from dramatiq_guards._guards.rate.claim import RateClaim, Rule
-from dramatiq_guards._limiter.acquisition import acquire
+from dramatiq_guards._limiter.acquisition import Acquire
 from dramatiq_guards._lines.claims import Needs, Route, stored
-from dramatiq_guards._lines.protocol import Arrival, Done, Revision, Step
-from dramatiq_guards._lines.store import Store
+from dramatiq_guards._lines.protocol import Arrival, Done, Join, Step
 from dramatiq_guards._ops.operator import Operator
 from dramatiq_guards._ops.wording import quota_text
+from dramatiq_guards._store import Store
+from dramatiq_guards._worker.review import Review, Revision
 
 LA = "America/Los_Angeles"
 MINUTE, HOUR, DAY = 60_000, 3_600_000, 86_400_000
@@ -162,13 +163,13 @@ class Quota:
         self.clock.step(self.midnight + time - self.clock.now)
 
     def take(self, rule):
-        return acquire(self.store.runner, [RateClaim("rate:a", True, (rule,))], 0, None)
+        return Acquire([RateClaim("rate:a", True, (rule,))], 0, None).run(self.store)
 
     def refund(self, rule, taken, amount):
-        correct(self.store.runner, [Change("rate:a", rule, taken.grant.receipts["rate:a"][0], amount, 0)])
+        Correct([Change("rate:a", rule, taken.grant.receipts["rate:a"][0], amount, 0)]).run(self.store)
 
     def used(self):
-        return next(Operator(self.store.runner).describe(["rate:a"])).quotas[0].used
+        return next(Operator(self.store).describe(["rate:a"])).quotas[0].used
 
 
 @pytest.fixture
@@ -213,19 +214,19 @@ def test_a_review_updates_the_resets_of_a_line_whose_first_waiter_has_just_left(
         return stored(Needs(route, (RateClaim("rate:a", True, (rule,)),)))
 
     def take(token, done=None):
-        (taken,) = store.step(Step(done=done, tokens=[token], addresses=[route.address], priorities=[0])).taken
+        (taken,) = Step(done=done, tokens=[token], addresses=[route.address], priorities=[0]).run(store).taken
         return taken.id
 
     old = needs(quota.rule(10, last_reset=-2 * DAY))
-    store.join([Arrival(name, name, old.name) for name in ("first", "second")], [old], [b"body"] * 2)
-    (review,) = store.review(route.address, 0, 10).reviews
+    Join([Arrival(name, name, old.name) for name in ("first", "second")], dict([old])).run(store, *[b"body"] * 2)
+    (review,) = Review(route.address, 0, 10).run(store).waiters
     assert take("token") == review.id
     resets = quota.midnight, quota.midnight + DAY - HOUR, quota.midnight + 2 * DAY
     short_day, offered = needs(replace(quota.rule(10), resets=resets)), [review]
     # The store answers a revision that came too late with the lane's next waiter.
     for _ in range(2):
         revisions = [Revision(each.id, each.origin, each.lane, short_day.name) for each in offered]
-        offered = store.review(route.address, MINUTE, 10, revisions, [short_day]).reviews
+        offered = Review(route.address, MINUTE, 10, revisions, dict([short_day])).run(store).waiters
     quota.go_to(DAY - HOUR)
     assert take("next token", [Done("token", review.id, review.origin, False, False)]) == "second"
 

@@ -13,6 +13,8 @@ from test_on_call import recording, send
 
 import dramatiq_guards
 from dramatiq_guards import Limit
+from dramatiq_guards._lines.protocol import Join
+from dramatiq_guards._worker.heartbeat import Beat
 
 MINUTE = 60_000
 #: The last ones have locks that come free together, and groups that take turns at their second quota.
@@ -46,7 +48,7 @@ class Workers:
         self.claims[id], route = plan.claims(proxy), self.gate.runtime.placement.route(actor.queue_name, actor)
         needs = stored(plan.needs(proxy, self.claims[id], route))
         self.addresses.add(route.address)
-        self.store.join([Arrival(id, id, needs.name)], [needs], [message.encode()], list(self.addresses))
+        Join([Arrival(id, id, needs.name)], dict([needs]), list(self.addresses)).run(self.store, message.encode())
         self.run(7)
 
     def run(self, milliseconds, ended_as="success"):
@@ -54,7 +56,7 @@ class Workers:
 
         clock, addresses, end = self.clock, list(self.addresses), self.clock.now + milliseconds
         while True:
-            self.store.beat(addresses)
+            Beat(addresses, 0).run(self.store)
             step = Step([], [], tokens=[f"{len(self.starts)}.{n}" for n in range(8)], addresses=addresses)
             step.priorities = [0] * len(addresses)
             while self.running and self.running[0][0] <= clock.now:
@@ -62,7 +64,7 @@ class Workers:
                 claims = [claim for claim in self.claims[taken.id] if claim.needs_finish]
                 step.endings.append(Ending(taken.token, claims, ended_as, taken.grant.probe, taken.id))
                 step.done.append(Done(taken.token, taken.id, taken.origin, copied=False, unused=False))
-            stepped = self.store.step(step)
+            stepped = step.run(self.store)
             for taken in stepped.taken:
                 self.starts[taken.id] = clock.now
                 self.running.append((clock.now + self.run_time, taken))

@@ -7,7 +7,8 @@ from functools import cache
 
 import freezegun
 
-from dramatiq_guards._store import runner, scripts
+from dramatiq_guards import _store
+from dramatiq_guards._store import scripts
 from dramatiq_guards._store.clients import client_for
 
 
@@ -33,7 +34,7 @@ def set_store_clock(monkeypatch, timestamp):
         source = script.source.replace(b"local clock = redis.call('TIME')", shifted.format(shift).encode())
         return script._replace(source=source, sha=hashlib.sha1(source).hexdigest().encode())
 
-    monkeypatch.setattr(runner, "script", script)
+    monkeypatch.setattr(_store, "script", script)
 
 
 class SteppedRedis:
@@ -43,7 +44,7 @@ class SteppedRedis:
         self.client, self.now = server.client, 1_800_000_000_000
         self.client.flushall()
         self.step(0)
-        monkeypatch.setattr(runner, "script", _on_a_stepped_clock)
+        monkeypatch.setattr(_store, "script", _on_a_stepped_clock)
 
     def step(self, milliseconds):
         self.now += milliseconds

@@ -9,8 +9,10 @@ from math import inf
 
 from dramatiq_guards._guards.unique import FollowSend, Numbered, NumberSend, Send, Unique, UniqueClaim
 from dramatiq_guards._lines.claims import Needs, Route, stored
-from dramatiq_guards._lines.protocol import Arrival, Done, Ending, Execution, Nothing, Step
-from dramatiq_guards._lines.store import Store
+from dramatiq_guards._lines.protocol import Admit, Arrival, Done, Ending, Join, Step
+from dramatiq_guards._store import Store
+from dramatiq_guards._worker import heartbeat
+from dramatiq_guards._worker.heartbeat import Beat, Renew
 
 LEASE, HOUR, DAY = 3000, 3_600_000, 86_400_000
 KEY, ROUTE = "unique:key", Route("broker", "queue", "job")
@@ -72,7 +74,7 @@ class UniqueWorld:
         send = None
         if fate != "store down":
             request = NumberSend(KEY, delay, self.debounce or 0, self.until_end, None, first and first.send.number)
-            reply = self.store.runner.run("number_send", request, Numbered)
+            reply = self.store.run("number_send", request, Numbered)
             if reply.during_run:
                 assert self.until_end and (self.run or self.waiting or self.clock.now < self.busy_until), "key is stuck"
                 return None
@@ -101,7 +103,7 @@ class UniqueWorld:
 
     def take(self, fate="acknowledged"):
         token = next(self.names)
-        taken = next(iter(self.store.step(Step(tokens=[token], addresses=[ROUTE.address], priorities=[0])).taken), None)
+        taken = next(iter(Step(tokens=[token], addresses=[ROUTE.address], priorities=[0]).run(self.store).taken), None)
         if taken and fate == "acknowledged":
             self._admit(self.waiting[taken.origin], token, taken)
         return taken
@@ -114,7 +116,7 @@ class UniqueWorld:
         self.busy_until = max(self.busy_until, self.clock.now + (back_in or 0) + LEASE) if fate != "success" else 0
         origin = self._rejoin(run) if fate == "back in line" else None
         if fate != "killed":
-            self.store.step(Step([Ending(run.token, [CLAIM], "success" if fate == "success" else None)]))
+            Step([Ending(run.token, [CLAIM], "success" if fate == "success" else None)]).run(self.store)
         if fate.startswith("killed"):
             self.queue += [] if run.taken else [message]
             return
@@ -125,7 +127,7 @@ class UniqueWorld:
             self.dead_letters.append(message)
         if fate != "success":
             request = FollowSend(KEY, f"m{message.version}", message.send, back_in, origin)
-            self.store.runner.run("follow_send", request, Nothing)
+            self.store.run("follow_send", request, object)
         if not origin:
             self._acknowledge(run.token, run.taken)
 
@@ -147,8 +149,8 @@ class UniqueWorld:
         for _ in range(0, milliseconds, 1000):
             self.clock.step(min(milliseconds, 1000))
             if self.run:
-                execution = Execution(self.run.token, self.clock.now, 10**6, [CLAIM], bool(self.run.taken))
-                assert not self.store.renew([execution], False)
+                execution = heartbeat.Run(self.run.token, self.clock.now, 10**6, [CLAIM], bool(self.run.taken))
+                assert not Renew([execution], False).run(self.store)
             self._beat()
 
     def wait_long(self, hours):
@@ -188,19 +190,19 @@ class UniqueWorld:
             self.finish()
 
     def _beat(self):
-        return self.store.beat([ROUTE.address]).due_in.get(ROUTE.address, inf)
+        return Beat([ROUTE.address], 0).run(self.store).due_in.get(ROUTE.address, inf)
 
     def _rejoin(self, run):
         """As after ``RetryAfter``."""
         origin = run.taken.origin if run.taken else next(self.names)
         needs = needs_of(run.message)
-        self.store.join([Arrival(f"m{run.message.version}", origin, needs.name)], [needs], [b"body"])
+        Join([Arrival(f"m{run.message.version}", origin, needs.name)], dict([needs])).run(self.store, b"body")
         self.waiting[origin] = run.message
         return origin
 
     def _acknowledge(self, token, taken):
         if taken:
-            self.store.step(Step(done=[Done(token, taken.id, taken.origin, False, False)]))
+            Step(done=[Done(token, taken.id, taken.origin, False, False)]).run(self.store)
             self.waiting.pop(taken.origin, None)
 
     def _admit(self, message, token, taken):
@@ -208,7 +210,8 @@ class UniqueWorld:
         arrival = Arrival(f"m{message.version}", origin, needs_of(message).name, taken and taken.ticket)
         max_wait = self.debounce and 3 * self.debounce
         unique = Unique(KEY, message.send, self.debounce, max_wait, unnumbered=message.is_unique and not message.send)
-        answer = self.store.admit(token, arrival, needs_of(message), [ROUTE.address], [], b"body", unique).answer
+        request = Admit(token, arrival, dict([needs_of(message)]), [ROUTE.address], [], unique)
+        answer = request.run(self.store, b"body").answer
         if answer == "start":
             return self._start(Run(message, token, taken))
         if answer == "waiting":

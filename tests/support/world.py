@@ -2,18 +2,22 @@
 
 import itertools
 from dataclasses import dataclass, field
+from functools import partial
 from math import inf
 
 from msgspec.structs import replace
 
 from dramatiq_guards._guards.circuit import CircuitClaim
 from dramatiq_guards._guards.lock import LockClaim
-from dramatiq_guards._guards.rate.charges import Change, correct
+from dramatiq_guards._guards.rate.charges import Change, Correct
 from dramatiq_guards._guards.rate.claim import RateClaim, Rule
 from dramatiq_guards._lines.claims import Needs, Route, stored
-from dramatiq_guards._lines.protocol import Arrival, Done, Ending, Execution, Revision, Start, Step
-from dramatiq_guards._lines.store import Store
+from dramatiq_guards._lines.protocol import Admit, Arrival, Done, Ending, Join, Start, Step
 from dramatiq_guards._ops.operator import Operator, name_for
+from dramatiq_guards._store import Store
+from dramatiq_guards._worker import heartbeat
+from dramatiq_guards._worker.heartbeat import Beat, Renew
+from dramatiq_guards._worker.review import Review, Revision
 
 from .rules import BEAT, LEASE, PROMPT, Rules
 
@@ -124,7 +128,7 @@ class World:
         self.clock, self.store = clock, Store(clock.client, prefix="test", lease=LEASE, warm_up=250)
         self.pools = [each if isinstance(each, Pool) else Pool(each, [f"q{n}"]) for n, each in enumerate(pools)]
         self.queues = sorted({queue for pool in self.pools for queue in pool.queues})
-        self.operator, self.rules = Operator(self.store.runner), Rules(clock, self.pools)
+        self.operator, self.rules = Operator(self.store), Rules(clock, self.pools)
         self.waiting, self.started = self.rules.waiting, self.rules.started
         #: All messages; those that the broker has; and those of these that a consumer will offer to the line.
         self.messages, self.queued, self._prefetched = [], [], []
@@ -137,7 +141,7 @@ class World:
 
     def close(self):
         self._news.close()
-        self.store.close()
+        self.store.connections.close()
 
     @property
     def runs(self):
@@ -186,10 +190,11 @@ class World:
     # Operators, and accidents.
 
     def pause(self, key, duration=None, by_operator=True):
-        if by_operator:
-            self.operator.pause([key], [], duration)
+        # Only an operator's pause can have no end.
+        if by_operator or not duration:
+            self.operator.steer("pause", [key], scopes={}, duration=duration)
         else:
-            self.store.pause([key], duration)
+            Correct(paused=[key], pause_for=duration).run(self.store)
         self._note_change()
         self.rules.pause(key, self.clock.now + (duration or inf), by_operator)
 
@@ -256,10 +261,10 @@ class World:
             self.wait(700, until=lambda: self.runs)
         assert [message for message in self.messages if len(message.ends) != 1] == [], "each message ends once"
         self.clock.step(100_000_000)
-        while self.store.beat([]).has_more:
+        while Beat([], 0).run(self.store).has_more:
             pass
         # A circuit that one heartbeat forgets leaves the list of open ones at the next.
-        self.store.beat([])
+        Beat([], 0).run(self.store)
         client = self.clock.client
         left = [key for key in client.keys("{test}*") if client.pttl(key) == -1]
         assert not left, f"idle state is left: {left}"
@@ -280,7 +285,7 @@ class World:
         runs = (runs[choice % len(runs) :] + runs[: choice % len(runs)])[:count] if runs else []
         for charge in [charge for run in runs for charge in run.charges] if settles else ():
             charge["cost"] /= 2
-            correct(self.store.runner, [Change(charge["key"], charge["rule"], charge["receipt"], charge["cost"], 0)])
+            Correct([Change(charge["key"], charge["rule"], charge["receipt"], charge["cost"], 0)]).run(self.store)
         self.end(runs)
 
     def end(self, runs):
@@ -303,13 +308,13 @@ class World:
         if pool.due_at:
             step.addresses, step.priorities = list(pool.due_at), [pool.addresses[each] for each in pool.due_at]
             step.tokens = [next(self._tokens) for _ in range(pool.free_threads)]
-        reply = self.store.step(step)
+        reply = step.run(self.store)
         for run, finished in zip(ended, reply.finished, strict=True):
             self.rules.finish(run, finished)
         pool.due_at = {each: self.clock.now + due for each, due in zip(pool.due_at, reply.due_in, strict=True)}
         self._note_step(bool(ended or reply.taken))
         # The store has granted them all before any thread can ask again.
-        in_hand = dict(each for taken in reply.taken if (each := self._receive(pool, taken)))
+        in_hand = dict(filter(None, map(partial(self._receive, pool), reply.taken, reply.bodies)))
         for message in list(in_hand):
             self._ask_again(pool, message, in_hand.pop(message), in_hand)
         for run in ended:
@@ -332,9 +337,9 @@ class World:
         message.is_newcomer = not message.needs.ordered
         self._join([message], sleep=message.sleep)
 
-    def _receive(self, pool, taken):
+    def _receive(self, pool, taken, body):
         """Starts a taken waiter if its grant will do, and otherwise returns it."""
-        message = self.messages[int(taken.body)]
+        message = self.messages[int(body)]
         assert message.address in pool.addresses, f"a pool took {message} from another's address"
         self.rules.taken(message, taken)
         is_in_time = self.clock.now < (message.deadline or inf)
@@ -345,7 +350,7 @@ class World:
     def _ask_again(self, pool, message, taken, in_hand):
         if pool.consumes(message):
             return self._admit(pool, message, taken.token, taken, in_hand)
-        self.store.step(Step(aside=[taken.token]))
+        Step(aside=[taken.token]).run(self.store)
         message.reasons += 1
         self._set_aside(message)
 
@@ -382,7 +387,7 @@ class World:
     def _join(self, messages, sleep=None, **more):
         arrivals = [self._arrival(each, sleep=sleep, **more) for each in messages]
         needs, bodies = [stored(each.needs) for each in messages], [b"%d" % each.number for each in messages]
-        for message, joined in zip(messages, self.store.join(arrivals, needs, bodies), strict=True):
+        for message, joined in zip(messages, Join(arrivals, dict(needs)).run(self.store, *bodies), strict=True):
             message.ticket = joined.ticket
             if joined.ticket:
                 self.rules.waits(message, sleep and self.clock.now + sleep)
@@ -394,10 +399,11 @@ class World:
         won = set(message.claims) if taken and taken.needs else ()
         arrival, needs = self._arrival(message), message.needs
         start = Start(token, needs.claims, TIME_LIMIT, needs.tenant, message.deadline)
-        if needs.claims and not (taken or needs.fair) and (grant := self.store.start(start)):
+        if needs.claims and not (taken or needs.fair) and (grant := start.run(self.store)):
             return self._start(pool, message, token, grant, is_taken=False)
         wait_for = [claim.key for claim in needs.claims if claim.waits]
-        reply = self.store.admit(token, arrival, stored(needs), list(pool.due_at), wait_for, b"%d" % message.number)
+        request = Admit(token, arrival, dict([stored(needs)]), list(pool.due_at), wait_for)
+        reply = request.run(self.store, b"%d" % message.number)
         if reply.answer == "start":
             return self._start(pool, message, token, reply.grant, bool(taken), won)
         if reply.answer == "waiting":
@@ -410,7 +416,7 @@ class World:
             assert reply.answer == "expired" and self.clock.now >= message.deadline
         message.ends.append(reply.answer)
         if taken:
-            self.store.step(Step(done=[Done(token, message.id, message.id, False, True)]))
+            Step(done=[Done(token, message.id, message.id, False, True)]).run(self.store)
 
     def _start(self, pool, message, token, grant, is_taken, won=()):
         now, fails = self.clock.now, message.failures > 0
@@ -431,8 +437,7 @@ class World:
 
     def _review(self, pool, address, changed):
         revisions, needs = [], []
-        for review in changed:
-            message = self.messages[int(review.body)]
+        for message, review in changed:
             needs += [stored(message.wanted)] * pool.consumes(message)
             name = needs[-1].name if pool.consumes(message) else None
             revisions.append(Revision(review.id, review.origin, review.lane, name, message.deadline))
@@ -442,10 +447,10 @@ class World:
                 self.rules.waits(message)
             else:
                 self._set_aside(message)
-        reviews = self.store.review(address, 0, 100, revisions, needs, list(pool.due_at)).reviews
-        messages = {self.messages[int(each.body)]: each for each in reviews}
+        picks = Review(address, 0, 100, revisions, dict(needs), list(pool.due_at)).run(self.store)
+        messages = {self.messages[int(body)]: each for each, body in zip(picks.waiters, picks.bodies, strict=True)}
         return [
-            review
+            (message, review)
             for message, review in messages.items()
             if not pool.consumes(message) or review.needs != stored(message.wanted).name
         ]
@@ -453,14 +458,14 @@ class World:
     def _beat(self, pools):
         now = self.clock.now
         for pool in pools:
-            executions = []
+            runs = []
             for run in pool.runs:
                 leased = [claim for key, claim in run.claims.items() if key in run.grant.leased]
-                executions.append(Execution(run.token, now, TIME_LIMIT, leased, run.is_taken))
+                runs.append(heartbeat.Run(run.token, now, TIME_LIMIT, leased, run.is_taken))
                 run.renewed = now
-            assert not (executions and self.store.renew(executions, False)), "a renewed lease was lost"
+            assert not (runs and Renew(runs, False).run(self.store)), "a renewed lease was lost"
             pool.beaten_at, pool.due_at = now, {}
-            for address, due_in in self.store.beat(list(pool.addresses)).due_in.items():
+            for address, due_in in Beat(list(pool.addresses), 0).run(self.store).due_in.items():
                 pool.learn(address, now + due_in)
             self.rules.heard.update(dict.fromkeys(pool.addresses, now))
 

@@ -1,4 +1,4 @@
--- The executions that have a lease on a key: a lock's holders, or a circuit's probe.
+-- The runs that have a lease on a key: a lock's holders, or a circuit's probe.
 local request = require('request')
 local states = require('states')
 

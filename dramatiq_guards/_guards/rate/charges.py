@@ -19,11 +19,10 @@ from ..._config.limits import LimiterName, optional_limiter, singular
 from ..._config.limits import cost as parse_cost
 from ..._lines.claims import Claim
 from ..._lines.protocol import Grant
-from ..._lines.store import Store
-from ..._store.runner import Runner
+from ..._store import Request, Store
 from .claim import RateClaim, Rule, keys_to_pause, limits_for, rules_of, units_of
 
-Request = Callable[[], object]
+Call = Callable[[], object]
 
 #: This keeps a script short.
 _MOST_CHANGES = 200
@@ -42,8 +41,19 @@ class Change(Struct):
     total: float = 0
 
 
-def correct(runner: Runner, changes: Sequence[Change]) -> None:
-    runner.run("correct", {"changes": changes}, object)
+class Correct(Request):
+    changes: Sequence[Change] = ()
+    #: What the response says to a call that started then (see observed.lua).
+    readings: Sequence[dict[str, object]] = ()
+    started: int | None = None
+    #: The keys at which a caller has stopped waiting, and its ticket.
+    withdrawn: Sequence[str] = ()
+    ticket: int | None = None
+    paused: Sequence[str] = ()
+    pause_for: int | None = None
+
+    def run(self, store: Store) -> None:
+        store.run("correct", self, object)
 
 
 class Corrections:
@@ -56,15 +66,15 @@ class Corrections:
     def __init__(
         self,
         store: Store,
-        insist: Callable[[Request], bool] | None = None,
-        soon: Callable[[Request], None] | None = None,
+        insist: Callable[[Call], bool] | None = None,
+        soon: Callable[[Call], None] | None = None,
     ) -> None:
         self.store, self._insist, self._soon = store, insist, soon
         self._logged: set[str] = set()
         #: The late charges that have yet to go. There is no lock, because an interrupt could leave it held.
         self._late: deque[Change] = deque()
 
-    def attempt(self, request: Request) -> bool:
+    def attempt(self, request: Call) -> bool:
         """Make a request once, and return whether it got through."""
         with suppress(StoreError):
             self.store.health.ask(request)
@@ -79,7 +89,7 @@ class Corrections:
             # After an outage a change may apply twice, which is safe for a charge but not for a refund.
             sent, changes = changes, [change for change in changes if not change.refund]
             if sent:
-                correct(self.store.runner, sent)
+                Correct(sent).run(self.store)
 
         if changes and self._insist:
             self._insist(request)
@@ -102,12 +112,12 @@ class Corrections:
         # They stay if the store is down, and go if its script fails on them, which is logged.
         with suppress(ScriptError):
             if merged:
-                correct(self.store.runner, list(merged.values()))
+                Correct(list(merged.values())).run(self.store)
         for _ in range(count):
             self._late.popleft()
 
     def pause(self, keys: list[str], duration: int) -> bool:
-        return (self._insist or self.attempt)(partial(self.store.pause, keys, duration))
+        return (self._insist or self.attempt)(partial(Correct(paused=keys, pause_for=duration).run, self.store))
 
     def log_once(self, problem: str) -> None:
         """The work is done by the time that these come to light, so an exception would only have it done again."""
@@ -193,7 +203,8 @@ class Charges:
         known = [quota for quota in quotas if quota.left is not None and quota.seconds is not None][:_MOST_QUOTAS]
         if not (claims and known and self._grant):
             return
-        totals, readings = {(each.key, each.rule.id): each.total for each in self._changes()}, []
+        totals = {(each.key, each.rule.id): each.total for each in self._changes()}
+        readings: list[dict[str, object]] = []
         for quota, key, rule in limits_for(claims, known):
             # A reset "in 0 seconds" has been rounded down.
             reading = {"name": quota.name, "limit": quota.limit, "left": quota.left, "resets_in": quota.seconds or 1}
@@ -204,8 +215,8 @@ class Charges:
             self._log("observe()", f"none of its limits counts what the headers do. {fix}")
             return
         # It is not repeated after an outage, by when it would be out of date.
-        request = {"readings": readings, "started": self._grant.now}
-        self._corrections.attempt(partial(self._corrections.store.runner.run, "correct", request, object))
+        request = Correct(readings=readings, started=self._grant.now)
+        self._corrections.attempt(partial(request.run, self._corrections.store))
 
     def pause(self, retry: RetryAfter) -> tuple[list[str], bool]:
         """Do what the exception asks. Returns the keys that it pauses, and whether the store has heard yet."""

@@ -1,8 +1,5 @@
 -- What a message or a caller tells the store about its quotas, once it has asked for them.
--- Input:  any of
---   changes               to what was charged, each with key, rule, receipt, refund, charge and total
---   readings and started  what the response to a call that started then says (see observed.lua)
---   withdrawn and ticket  the keys at which a caller has stopped waiting
+-- See Correct in charges.py.
 local lines = require('lines')
 local rate = require('rate')
 local request = require('request')
@@ -26,6 +23,7 @@ return request.once(function()
     require('callers').withdraw(key, input.ticket)
     has_more_room[key] = true
   end
+  for _, key in ipairs(input.paused or {}) do require('pauses').pause(key, request.now + input.pause_for) end
   for key in pairs(has_more_room) do lines.wake(key) end
   return {}, not input.changes
 end)

@@ -25,12 +25,10 @@ from ..._config.parameters import Parameters, Reader
 from ..._config.schema import NOTE
 from ..._config.settings import Options
 from ..._dramatiq.neighbours import callbacks_of
-from ..._dramatiq.note import has_run, note_of
+from ..._dramatiq.note import FORMAT, has_run, note_of
 from ..._dramatiq.worker import is_composing
 from ..._lines.claims import Claim
-from ..._lines.protocol import Nothing, Request
-from ..._lines.store import Store
-from ..._store.runner import FORMAT
+from ..._store import Request, Store
 from .. import UNIQUE, Demand
 from ..lock import LockClaim
 
@@ -55,6 +53,8 @@ class Send(Struct, frozen=True, omit_defaults=True):
 
 
 class Numbered(Struct):
+    """It has neither if the key's state is damaged."""
+
     send: Send | None = None
     during_run: bool = False
 
@@ -90,8 +90,9 @@ class NumberSend(Request):
     key: str
     delay: int
     debounce: int
+    #: Whether sends during a run are dropped.
     until_end: bool
-    #: The execution that sends it, if any.
+    #: That of the run that sends it, if any.
     token: str | None = None
     #: For a message that is enqueued again.
     first_number: int | None = None
@@ -144,7 +145,7 @@ class UniqueDemand(Demand):
         """Have the store number a new send, and write its answer in the message.
 
         Parameters:
-          token: That of the execution that sends it, if any.
+          token: That of the run that sends it, if any.
           is_again: Whether the user's code enqueues a message that has been sent before, such as a dead letter.
         """
         note = {name: value for name, value in note_of(message.options).items() if name != "send"}
@@ -154,7 +155,7 @@ class UniqueDemand(Demand):
         if key and (first or not is_again):
             request = NumberSend(key, max(delay, 0), self._debounce or 0, self._until_end, token)
             request.first_number = first.number if first else None
-            reply = store.health.ask_unless_down(store.runner.run, "number_send", request, Numbered) or Numbered()
+            reply = store.health.ask_unless_down(store.run, "number_send", request, Numbered) or Numbered()
             note |= {"v": FORMAT, "send": msgspec.to_builtins(NotedSend(key, reply.send, reply.during_run))}
         if note:
             message.options[NOTE] = note
@@ -208,7 +209,7 @@ class UniqueDemand(Demand):
         self, message: MessageProxy, claim: Claim, store: Store, back_in: int | None, origin: str | None
     ) -> None:
         id, send = printable(str(message.message_id)), _send_of(message, claim.key)
-        store.runner.run("follow_send", FollowSend(claim.key, id, send, back_in, origin), Nothing)
+        store.run("follow_send", FollowSend(claim.key, id, send, back_in, origin), object)
 
 
 def _send_of(message: Message[Any] | MessageProxy, key: str) -> Send | None:

@@ -1,5 +1,4 @@
--- Notes what became of a unique key's message whose delivery ended short of success.
--- Input:  key, id, send, and if it will come back, back_in, or origin: that of its waiter
+-- Notes what became of a unique key's message whose delivery ended short of success. See FollowSend in __init__.py.
 local holders = require('holders')
 local request = require('request')
 local sends = require('sends')

@@ -1,7 +1,4 @@
--- Numbers a send of a unique key, before its message is enqueued.
--- Input:  key, delay, debounce, until_end: whether sends during a run are dropped,
---         token: the execution that sends, if any; first_number: for a message that is enqueued again
--- Reply:  send, with number, era, since and again; or during_run; or neither, if the key's state is damaged
+-- Numbers a send of a unique key, before its message is enqueued. See NumberSend in __init__.py.
 local holders = require('holders')
 local ranks = require('ranks')
 local request = require('request')

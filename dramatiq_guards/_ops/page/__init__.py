@@ -123,7 +123,7 @@ class Page:
                 "The gauges need the extra 'prometheus': pip install 'dramatiq-guards[prometheus]'"
             ) from None
         actors = [printable(plan.actor.actor_name) for plan in self._gate.plans() if plan.guarded]
-        text = generate_latest(Gauges(self._gate.runtime.store.runner, actors))
+        text = generate_latest(Gauges(self._gate.runtime.store, actors))
         return Response(text, content_type="text/plain; version=0.0.4; charset=utf-8")
 
     def _change(self, name: str, request: Request, visitor: Visitor) -> Response:

@@ -2,9 +2,7 @@
 --
 -- The sorted set `reviews:<address>` says when each lane, and each waiter that no lane stands for, was last reviewed.
 -- A lane's review looks only at its first waiter. If that one has changed, those behind it are due at once.
--- Input:  address; age: how long ago a review must be; most; addresses; needs (by name); and revisions, each with id,
---         origin and deadline, and needs unless this process lacks the actor
--- Reply:  looked_at, has_more, and reviews, each with id, origin and needs; and the message of each
+-- See Review in review.py.
 local claims = require('claims')
 local groups = require('groups')
 local placing = require('placing')
@@ -38,7 +36,7 @@ end
 
 local function revise_all()
   local followers, revised = {}, {}
-  for _, revision in ipairs(input.revisions) do
+  for _, revision in ipairs(input.revisions or {}) do
     local waiter = waiters.find(revision)
     if is_in_line(waiter) then
       local needs = records.needs_of(waiter)
@@ -102,5 +100,5 @@ while subjects[looked_at + 1] and bytes < MOST_BYTES do
   end
 end
 local has_more = looked_at < #subjects or #subjects == input.most
-answer[1] = request.answer({reviews = request.list(picked), looked_at = looked_at, has_more = has_more})
+answer[1] = request.answer({waiters = request.list(picked), looked_at = looked_at, has_more = has_more})
 return answer

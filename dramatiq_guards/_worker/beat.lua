@@ -1,7 +1,4 @@
--- A worker's heartbeat. It says which addresses the worker serves, and tidies up.
--- Input:  addresses, and renewed_since: a time after which the worker has renewed all its leases
--- Reply:  now; due_in: by address, for all that have waiters; epoch; is_subscribed; has_more: whether it left
---         some tidying undone; has_old_waiters; notices
+-- A worker's heartbeat. It says which addresses the worker serves, and tidies up. See Beat in heartbeat.py.
 local leases = require('leases')
 local notices = require('notices')
 local pools = require('pools')
