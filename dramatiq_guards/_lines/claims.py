@@ -2,13 +2,18 @@
 
 import base64
 import hashlib
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Raw, Struct
 
 from .._config.keys import printable
+
+T = TypeVar("T")
+#: Lua writes an empty list as an object.
+Items = Sequence[T] | dict[Any, Any]
 
 #: An address starts with so many characters for its broker, and then has so many for its queue.
 BROKER_LENGTH, _QUEUE_LENGTH = 4, 5
@@ -40,7 +45,7 @@ class Claim(Struct, frozen=True, omit_defaults=True, tag_field="kind"):
         """Whether its message goes after those that have not."""
         return False
 
-    def limits(self) -> "Claim":
+    def without_cost(self) -> "Claim":
         """The claim without what is the message's own, such as its cost."""
         return self
 
@@ -105,6 +110,33 @@ class Needs(NamedTuple):
     yields: tuple[str, ...] = ()
 
 
+class NeedsRecord(Struct, Generic[T], omit_defaults=True, gc=False):
+    """What the store keeps once for all the waiters that have the same needs."""
+
+    address: str
+    #: The address in words.
+    route: str
+    actor: str
+    claims: Items[T]
+    priority: int
+    time_limit: int
+    weight: float
+    #: The name of its lane.
+    lane: str
+    #: Stands for all but its costs, so that a review can tell whether the next waiters may have changed too.
+    limits: str
+    #: The keys at which it is in an order, and those for which it waits without its lane.
+    orders: Items[str]
+    outside_lane: dict[str, bool]
+    fixed: Items[str]
+    yields: Items[str]
+    fair: bool = False
+    ordered: bool = False
+    #: Whether a circuit has counted an exception of its message.
+    failed: bool = False
+    tenant: str | None = None
+
+
 class StoredNeeds(NamedTuple):
     #: It differs whenever the needs do.
     name: str
@@ -113,10 +145,7 @@ class StoredNeeds(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def stored(needs: Needs) -> StoredNeeds:
-    """The record that the store keeps once for all the waiters that have these needs.
-
-    Its name and its lane's may change with a release. Reviews then move the waiters that have the old ones.
-    """
+    """The names of the needs and of their lane may change with a release. Reviews then move those that wait."""
     route, claims = needs.route, needs.claims
     if needs.fair or needs.ordered or not claims:
         claims += (ThreadsClaim(f"threads:{printable(route.queue)}", True),)
@@ -126,29 +155,29 @@ def stored(needs: Needs) -> StoredNeeds:
     takes_turns = needs.fair and not needs.ordered
     outside = {each.key: True for each in claims if not (takes_turns if each.has_order() else each.waits)}
     in_lane = [claim for claim in claims if claim.key not in outside]
-    yields = list(needs.yields) if orders and not needs.ordered else []
-    # Only a lane's first waiter is looked at, so it must notice a pause if the others should.
-    lane = (route, needs.priority, needs.tenant, needs.fair, bool(yields), [claim.limits() for claim in in_lane])
+    yields = needs.yields if orders and not needs.ordered else ()
+    # Only a lane's first waiter is looked at, so its waiters must be alike in all that is not blanked here.
+    alike = needs._replace(claims=tuple(each.without_cost() for each in in_lane), time_limit=0, weight=1, fixed=())
+    lane = _digest(alike._replace(yields=("some",) if yields else ()), 12)
     fixed = [claim for claim in in_lane if claim.key in needs.fixed or isinstance(claim, ThreadsClaim)]
-    record = {
-        "address": route.address,
-        "route": f"queue {printable(route.queue)!r} of {printable(route.broker)}",
-        "actor": printable(route.actor),
-        "claims": claims,
-        "priority": needs.priority,
-        "time_limit": needs.time_limit,
-        "weight": needs.weight,
-        "lane": _digest(lane, 12),
-        # Stands for all but its costs, so that a review can tell whether the next waiters may have changed too.
-        "limits": _digest((lane, needs.weight, needs.ordered, [each.limits() for each in claims]), 8),
-        "orders": orders,
-        "outside_lane": outside,
-        "fixed": [claim.key for claim in sorted(fixed, key=lambda claim: (claim.kind != "rate", claim.key))],
-        "yields": yields,
-    }
-    flags = {"fair": needs.fair, "ordered": needs.ordered, "failed": any(claim.has_failed() for claim in claims)}
-    record |= {name: True for name, is_set in flags.items() if is_set}
-    if needs.tenant is not None:
-        record["tenant"] = needs.tenant
+    record = NeedsRecord(
+        address=route.address,
+        route=f"queue {printable(route.queue)!r} of {printable(route.broker)}",
+        actor=printable(route.actor),
+        claims=claims,
+        priority=needs.priority,
+        time_limit=needs.time_limit,
+        weight=needs.weight,
+        lane=lane,
+        limits=_digest((lane, needs.weight, [each.without_cost() for each in claims]), 8),
+        orders=orders,
+        outside_lane=outside,
+        fixed=[claim.key for claim in sorted(fixed, key=lambda claim: (claim.kind != "rate", claim.key))],
+        yields=yields,
+        fair=needs.fair,
+        ordered=needs.ordered,
+        failed=any(claim.has_failed() for claim in claims),
+        tenant=needs.tenant,
+    )
     encoded = Raw(msgspec.json.encode(record))
     return StoredNeeds(_digest(encoded, 12), encoded)

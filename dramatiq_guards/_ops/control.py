@@ -29,7 +29,8 @@ from .messages import MessageStatus, WaitingMessage, message_status, waiting_mes
 from .operator import Operator, operator_of
 from .overrides import override_for
 from .selection import Filters, Progress, Selection, find, purge, release
-from .status import KeyStatus, Search, Summary, describe, summarize, survey
+from .status import KeyStatus, describe
+from .survey import Search, Summary, summarize, survey
 
 # Inside the class, `list` is a method.
 Rows = list[KeyStatus]

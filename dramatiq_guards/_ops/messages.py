@@ -13,7 +13,8 @@ from .._config.keys import UUID_TEXT, one_line, printable
 from .._dramatiq.note import decoded, note_of
 from .forecast import Forecast
 from .keys import kind_of, name_of
-from .operator import Operator, Waiter
+from .operator import Operator
+from .records import Waiter
 from .status import KeyStatus, no_worker_for, status_of, times_until
 
 
@@ -101,7 +102,7 @@ def message_status(operator: Operator, id: str) -> MessageStatus:
     # Of two waiters, the one that is taken has sent the other on.
     waiter = min(found, key=lambda each: each.state == "taken")
     forecast, is_running = Forecast(operator, waiter.keys), waiter.state == "taken"
-    earlier = _earlier(forecast, waiter)
+    earlier = _earlier(operator, waiter)
     root, now = [waiter, *earlier][-1], forecast.now
     keys = list(dict.fromkeys([*waiter.keys, *filter(None, [root.at])]))
     rows = {key: status_of(state, forecast) for key, state in forecast.describe(keys).items()}
@@ -126,20 +127,20 @@ def message_status(operator: Operator, id: str) -> MessageStatus:
         attempt=message.options.get("attempts", 1) if message else None,
         last_exception=_last_exception(message) if message else None,
         reason=next(
-            (no_worker_for([each]) for each in (waiter, root) if outlook and not forecast.is_served(each)), None
+            (no_worker_for([each]) for each in (waiter, root) if outlook and not forecast.pools.serves(each)), None
         ),
         not_before=not_before,
         doubt=doubt,
-        wakes_in=max(0, round(forecast.wake_times([waiter])[waiter.name] - now)) if is_asleep else None,
+        wakes_in=max(0, round(operator.wake_times([waiter])[waiter.name] - now)) if is_asleep else None,
         behind=earlier[0].id if earlier else None,
         behind_at=name_of(waiter.at) if earlier and waiter.at else None,
     )
 
 
-def _earlier(forecast: Forecast, waiter: Waiter) -> list[Waiter]:
+def _earlier(operator: Operator, waiter: Waiter) -> list[Waiter]:
     """The first at the lock where it is behind, the first at the lock where that one is behind, and so on."""
     found: list[Waiter] = []
-    while waiter.state == "behind" and len(found) < 100 and (first := forecast.ahead_in_order(waiter)[1]):
+    while waiter.state == "behind" and len(found) < 100 and (first := operator.ahead_in_order(waiter)[1]):
         found.append(waiter := first)
     return found
 

@@ -1,9 +1,8 @@
 """What operators read from the store, and change in it. Times are the store's, in milliseconds.
 
-The files in _lines/ describe the records. A question may take several reads, and a waiter may go between them.
+A question may take several reads, and a waiter may go between them.
 """
 
-import hashlib
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,208 +11,29 @@ from functools import cached_property
 from itertools import chain, islice
 from typing import Any, Literal, TypeVar, cast
 
-import msgspec
 from msgspec import Struct
 
 from .._config.errors import ConfigurationError
-from .._guards.rate.claim import Rule
+from .._lines.claims import BROKER_LENGTH, Items
 from .._lines.protocol import Taken
-from .._lines.totals import Totals, milliseconds, pairs, read_totals, time_of_ticket
-from .._store import Request, Store
+from .._lines.totals import Totals, milliseconds, pairs, read_totals
+from .._store import Store
 from .._store.clients import pattern_for
 from .._worker.gate import Gate
+from .records import KeyState, Needs, Pools, Priority, Waiter, name_for, priority_text, tenant_text, ticket_text
 
 T = TypeVar("T")
-#: Lua writes an empty list as an object.
-Items = Sequence[T] | dict[Any, Any]
 Condition = Literal["open", "paused", "overridden"]
 
-#: Later than any time, as in request.lua.
-NEVER = 9e13
-_NAME_LENGTH = 14
 #: How many keys one script is given, and how many entries one command reads, so that each stays short.
 _KEYS_AT_ONCE, _PAGE = 100, 500
 _INDEXES = {"open": "v1:open", "paused": "v2:paused", "overridden": "v2:override_ends"}
-
-
-class Claim(Struct, gc=False):
-    kind: str
-    key: str
-    waits: bool
-    rules: Items[Rule] = ()
-    limit: int = 0
-    failed: bool = False
-
-
-class Needs(Struct, gc=False):
-    address: str
-    route: str
-    actor: str
-    claims: Items[Claim]
-    priority: int
-    weight: float
-    lane: str
-    orders: Items[str]
-    outside_lane: dict[str, bool]
-    fixed: Items[str]
-    yields: Items[str]
-    tenant: str | None = None
-    fair: bool = False
-    ordered: bool = False
-    failed: bool = False
-
-
-class Lease(Struct):
-    since: int
-    message: str | None = None
-    actor: str | None = None
-
-
-class Waiter(Struct, gc=False):
-    id: str
-    ticket: int
-    needs_name: str = msgspec.field(name="needs")
-    state: str | None = None
-    #: The key that holds it. For one that is in its lane, that is its group's.
-    at: str | None = None
-    free: bool = False
-    copied: bool = False
-    deadline: int | None = None
-    inherited_priority: int | None = msgspec.field(name="priority", default=None)
-    aside: bool = False
-    yielded: bool = False
-    moves: int = 0
-    lease: Lease | None = None
-    first_waited: int | None = None
-    #: These three are not in its record.
-    name: str = ""
-    priority: int = msgspec.field(name="__", default=0)
-    needs: Needs = msgspec.field(name="_", default=None)  # type: ignore[assignment]
-
-    @property
-    def since(self) -> int:
-        """When its message first waited."""
-        return self.first_waited or time_of_ticket(self.ticket)
-
-    # These two are as `records.needs_of` has them.
-
-    @property
-    def address(self) -> str:
-        return f"{self.needs.address} {self.needs.actor}" if self.aside else self.needs.address
-
-    @property
-    def lane(self) -> str:
-        priority = "" if self.inherited_priority is None else self.inherited_priority
-        return f"{self.needs.lane}{priority}{'a' * self.aside}{'y' * self.yielded}"
-
-    @property
-    def keys(self) -> list[str]:
-        """Every key that it needs, whichever holds it now."""
-        keys = [claim.key for claim in self.needs.claims]
-        return keys if self.at is None or self.at in keys else [*keys, self.at]
-
-
-class QuotaState(Struct, gc=False):
-    id: str
-    used: float
-    count: int
-    period: int
-    #: When it was last charged. For a rolling window, also by how much, and the times and amounts of its oldest starts.
-    time: float
-    latest: float
-    starts: Items[tuple[float, float]] = ()
-    burst: int | None = None
-    resets_in: int | None = None
-    #: The count and the period that an override has replaced.
-    original: tuple[int, int] | None = None
-
-
-class ObservedState(Struct):
-    name: str
-    #: The id of the rule whose costs count against it.
-    rule: str
-    left: float
-    resets_in: int
-    unit: str | None = None
-    limit: float | None = None
-
-
-class RuleChange(Request):
-    """What an override does to some rules. overrides.lua describes the fields."""
-
-    count: int
-    old_period: int
-    period: int | None = None
-    margin: int | None = None
-    id: str | None = None
-    start: str | None = None
-    open_ended: bool = False
-
-
-class OverrideState(Struct, gc=False):
-    #: The key or scope that it was set on.
-    key: str
-    value: str
-    original: str | None = None
-    ends: float = NEVER
-    limit: int | None = None
-    changes: Items[RuleChange] = ()
-
-
-class OpeningState(Struct):
-    since: int
-    actor: str
-    error: str | None = None
-
-
-class KeyState(Struct, gc=False):
-    key: str
-    now: int
-    waiting: int
-    quotas: Items[QuotaState]
-    #: Under an override: as they will count when that has ended.
-    code_quotas: Items[QuotaState] = ()
-    observed: Items[ObservedState] = ()
-    #: Some waiters that are first in their lanes: each one's name, its lane's size or 0 for the whole line, and how
-    #: many lanes it stands for.
-    fronts: Items[tuple[str, int, float]] = ()
-    #: Those waiters.
-    firsts: Sequence[Waiter] = ()
-    last_tenant: str | None = None
-    holders: int = 0
-    #: Those of the first ten holders.
-    leases: Items[Lease] = ()
-    hold_time: int | None = None
-    limit: int | None = None
-    #: A lock's limit with no override.
-    original_limit: int | None = None
-    #: The key's own comes before its scope's.
-    overrides: Sequence[OverrideState] = ()
-    paused_until: float = 0
-    #: The key itself, or its scope.
-    paused_by: str | None = None
-    open_until: int | None = None
-    doubtful: bool = False
-    opening: OpeningState | None = None
-    #: For a circuit: the runs that it has counted, and how many may run at once while it restarts.
-    runs: int | None = None
-    restart_limit: int | None = None
-    damaged: bool = False
 
 
 class Released(Struct):
     name: str
     #: Nothing if there is nothing to send, as when it has a safety copy.
     taken: Taken | None = None
-
-
-class Pools(Struct):
-    now: int
-    lease: int
-    waiters: int
-    #: By address: when its workers last reported, and its first timer.
-    served: dict[str, float]
-    due: dict[str, float]
 
 
 class _Reading(Struct):
@@ -246,11 +66,6 @@ class ChangedError(ConfigurationError):
 
 
 _ANSWERS: Any = list | dict
-
-
-def name_for(id: str) -> str:
-    """The name of a message's first waiter."""
-    return hashlib.sha1(id.encode(), usedforsecurity=False).hexdigest()[:_NAME_LENGTH]
 
 
 def batches(items: Iterable[T], size: int) -> Iterator[list[T]]:
@@ -411,8 +226,40 @@ class Operator:
             [("ZRANGE", f"{self.lines}order:{key}", 0, most - 1)]
             + [("ZRANGE", lane, 0, (most - 1) // len(lanes)) for lane in lanes]
         )
-        names = [*(each.name for each in fronts), *map(bytes.decode, chain(*members)), *map(name_in_order, order)]
+        names = [*(each.name for each in fronts), *map(bytes.decode, chain(*members)), *map(_name_in_order, order)]
         return list(dict.fromkeys(names))[:most]
+
+    def timers(self, timers: Iterable[tuple[str, str]]) -> list[float]:
+        """The time of each, by its address and its name (see timers.lua), or 0 if it is not set."""
+        times = self.read([("ZSCORE", f"{self.lines}due:{address}", name) for address, name in timers])
+        return [float(time or 0) for time in times]
+
+    def wake_times(self, waiters: Sequence[Waiter]) -> dict[str, float]:
+        """By name, for those that sleep."""
+        times = self.timers((each.address, "!" + each.name) for each in waiters)
+        return {waiter.name: time or self.pools.now for waiter, time in zip(waiters, times, strict=True)}
+
+    def turns(self, places: Iterable[tuple[str, Priority]], most: int) -> list[dict[str, float]]:
+        """What turns.lua keeps for each key and priority."""
+        names = [f"{self.lines}turns:{priority_text(priority)}:{key}" for key, priority in places]
+        return [dict(pairs(tags)) for tags in self.read([("ZRANGE", name, 0, most, "WITHSCORES") for name in names])]
+
+    def older_in_lanes(self, waiter: Waiter, lanes: Iterable[str]) -> list[int]:
+        return self.read([("ZCOUNT", f"{self.lines}lane:{lane}", "-inf", waiter.ticket - 1) for lane in lanes])
+
+    def older_of_its_actor(self, waiter: Waiter) -> int:
+        ages = f"{self.lines}ages:{waiter.needs.address[:BROKER_LENGTH]}{waiter.needs.actor}"
+        return int(self.read([("ZRANK", ages, waiter.name)])[0] or 0)
+
+    def ahead_in_order(self, waiter: Waiter) -> tuple[int, Waiter | None]:
+        """For one that is behind at a lock: how many it is behind, and the first of them. See orders.lua."""
+        tenant, (priority, ticket) = tenant_text(dict(waiter.orders).get(waiter.at or "")), waiter.rank_in_order
+        name, rank = f"{self.lines}order:{waiter.at}", priority_text((False, priority)) + ticket_text(ticket)
+        spans = [(name, f"[{tenant}{each}\t", f"({tenant}{each}\t{rank}") for each in self.pools.due]
+        counts = self.read([("ZLEXCOUNT", *span) for span in spans])
+        firsts = self.read([("ZRANGEBYLEX", *span, "LIMIT", 0, 1) for span in spans])
+        found = self.place(self.waiters([_name_in_order(member) for first in firsts for member in first]))
+        return sum(counts), min(found, key=lambda each: each.rank_in_order, default=None)
 
     def steer(self, action: str, names: Sequence[str], **more: object) -> list[Any]:
         """See steer.lua."""
@@ -427,9 +274,9 @@ def operator_of(gate: Gate) -> Operator:
     return Operator(gate.runtime.store)
 
 
-def name_in_order(member: bytes) -> str:
-    """After its tab, a member of an order has a band, a ticket and a waiter's name."""
-    return member.decode().partition("\t")[2][26:]
+def _name_in_order(member: bytes) -> str:
+    """After its tab, a member of an order has a priority, a ticket and a waiter's name."""
+    return member.decode().partition("\t")[2][len(priority_text((False, 0)) + ticket_text(0)) :]
 
 
 def _given(**fields: object) -> dict[str, object]:

@@ -17,7 +17,8 @@ from .._lines.claims import Claim
 from .._store import Request
 from .._worker.gate import Gate
 from .keys import is_in, is_scope, kind_of, name_of, scope_of
-from .operator import RuleChange, operator_of
+from .operator import operator_of
+from .records import RuleChange
 
 SETTABLE_KINDS = (RateClaim.kind, LockClaim.kind)
 #: How many of a limiter's keys are asked which periods its callable gives.

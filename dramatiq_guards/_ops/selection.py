@@ -25,7 +25,8 @@ from .._store.clients import pattern_for
 from .._worker.gate import Gate
 from .keys import is_in, kind_of, kinds_of, resolve, resolve_to_change
 from .messages import locate, read_messages, unknown_id
-from .operator import Operator, Released, Waiter, batches, name_for, operator_of
+from .operator import Operator, Released, batches, operator_of
+from .records import Waiter, name_for
 
 #: Called with how many are done, and how many there are.
 Progress = Callable[[int, int], object]

@@ -1,23 +1,22 @@
-"""The keys' states as operators see them, which of them to show, and the totals over them all."""
+"""A key's state as operators see it."""
 
 import re
-import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import islice
 from operator import attrgetter
 from typing import Literal
 
-from .._config.keys import printable
 from .._config.limits import Rate
 from .._config.values import duration_text
 from .._guards.circuit import CircuitClaim
 from .._lines.totals import time_of_ticket
-from .forecast import Forecast, Outlook
-from .keys import accent_forms, folded, is_below, kind_of, name_of, scope_of
-from .operator import NEVER, Condition, KeyState, Operator, Waiter
+from .forecast import Forecast
+from .forecast.rivals import Outlook
+from .keys import kind_of, name_of, scope_of
+from .operator import Operator
+from .records import NEVER, KeyState, Waiter
 
 #: How many keys of one answer have their lines read, for their times and reasons. That doubles the cost of a key.
 _MOST_FORETOLD = 10_000
@@ -217,7 +216,7 @@ def _override(state: KeyState) -> Override | None:
 
 
 def _reason(state: KeyState, held: list[Waiter], forecast: Forecast) -> str | None:
-    if unserved := [each for each in held if not forecast.is_served(each)]:
+    if unserved := [each for each in held if not forecast.pools.serves(each)]:
         return no_worker_for(unserved)
     claims = held[0].needs.claims if held and not state.overrides else ()
     if any(claim.key == state.key and claim.kind == "lock" and not claim.limit for claim in claims):
@@ -229,8 +228,8 @@ def _note(state: KeyState, forecast: Forecast) -> str | None:
     if state.fronts and not forecast.is_whole:
         return None
     needing = forecast.by_key.get(state.key, ())
-    if asleep := [each.name for each in needing if each.at == state.key and each.state == "asleep"]:
-        due_in = time_text(max(0, min(map(forecast.wakes_at.__getitem__, asleep)) - state.now))
+    if asleep := [each for each in needing if each.at == state.key and each.state == "asleep"]:
+        due_in = time_text(max(0, min(forecast.wakes_at[each.name] for each in asleep) - state.now))
         how = "for their sends to pause" if state.key.startswith("unique:") else "for a fixed time, as in a backoff"
         return f"{len(asleep):,} of its messages wait {how}. The first is due in {due_in}."
     if state.waiting and not state.fronts and not forecast.is_whole:
@@ -258,117 +257,3 @@ def time_text(milliseconds: float | None) -> str:
         return "-"
     text = duration_text(milliseconds if milliseconds < 1000 else round(milliseconds, -3))
     return re.sub(r"(?<=[a-z])(?=\d)", " ", text)
-
-
-#: With a limit, how many more keys with nothing waiting are read, so that the fullest of them can be shown.
-_SPARE_QUIET_KEYS = 300
-#: With a limit, how many of the longest lines are tried before all keys are searched.
-_LONGEST_LINES = 200
-#: How many open circuits, pauses and overrides are compared to find the worst. Past that, so are the longest lines.
-_COMPARED = 50
-_CONDITIONS: tuple[Condition, ...] = ("overridden", "paused", "open")
-
-
-@dataclass(frozen=True, slots=True)
-class Summary:
-    """The totals over all keys."""
-
-    waiting: int
-    oldest_wait: int | None
-    open_circuits: int
-    pauses: int
-    overrides: int
-    #: The worst of the keys behind each of those three counts, the most blocked first.
-    unusual: tuple[KeyStatus, ...]
-
-
-class Search:
-    """The keys of these kinds, and in this scope, that contain a text as it is shown or as a message has it."""
-
-    def __init__(self, kinds: Sequence[str], containing: str = "", scope: str | None = None) -> None:
-        self._kinds, self._scope = kinds, scope
-        spellings = {containing}
-        for text in accent_forms(containing):
-            head, colon, rest = text.partition(":")
-            spellings |= {printable(text), head + colon + printable(rest)}
-        self._spellings = set(map(folded, spellings))
-        # The store knows the letter cases only of ASCII, and has only the start of a long name.
-        start = printable(unicodedata.normalize("NFC", containing))[:80]
-        #: By these the store passes over most other keys.
-        self.start_and_part = scope or "", max(re.findall(r"[ -\[\]-~]+", start), key=len, default=None)
-
-    def is_wanted(self, key: str) -> bool:
-        kind, _, name = key.partition(":")
-        if kind not in self._kinds or (self._scope and not is_below(key, self._scope)):
-            return False
-        return "" in self._spellings or any(map(folded(name).__contains__, self._spellings))
-
-
-def summarize(operator: Operator, most: int) -> Summary:
-    compared = max(most, _COMPARED)
-    totals = operator.totals()
-    counts, keys = {}, []
-    for condition in _CONDITIONS:
-        counts[condition], its_keys = operator.count_unusual_keys(condition, totals.now, compared)
-        keys += its_keys
-    if max(counts.values()) > compared:
-        keys += [key for key, _ in islice(operator.list_blocked_keys(most=compared), compared)]
-    rows = sorted(describe(operator, list(dict.fromkeys(keys))), key=_most_blocked_first)
-    # A whole limiter has no line of its own, but its pause or override reaches the furthest.
-    rows_by_reach = sorted(rows, key=lambda row: row.scope is not None)
-    worst = [
-        *[row for row in rows if row.open_for is not None][:most],
-        *[row for row in rows_by_reach if row.paused_by == row.key][:most],
-        *[row for row in rows_by_reach if row.override and row.override.key == row.key][:most],
-    ]
-    return Summary(
-        waiting=sum(totals.waiting_by_actor.values()),
-        oldest_wait=max(totals.oldest_by_actor.values(), default=None),
-        open_circuits=counts["open"],
-        pauses=counts["paused"],
-        overrides=counts["overridden"],
-        unusual=tuple(row for row in rows if row in worst),
-    )
-
-
-def survey(operator: Operator, search: Search, limit: int | None, *, blocked_only: bool = False) -> list[KeyStatus]:
-    blocked = _blocked_keys(operator, search, limit)
-    keys = sorted(blocked, key=lambda key: -blocked[key])[:limit]
-    if not blocked_only and (limit is None or len(keys) < limit):
-        active = _active_keys(operator, search, thorough=limit is None)
-        quiet = (key for key in active if key not in blocked and search.is_wanted(key))
-        keys += dict.fromkeys(islice(quiet, None if limit is None else limit + _SPARE_QUIET_KEYS))
-    rows = [row for row in describe(operator, keys) if not _is_free_lock(row)]
-    return sorted(rows, key=_most_blocked_first)[:limit]
-
-
-def _blocked_keys(operator: Operator, search: Search, limit: int | None) -> dict[str, int]:
-    """How many wait on each wanted key that has a line, or on enough of those with the longest."""
-    if limit:
-        most = max(limit, _LONGEST_LINES)
-        longest = list(operator.list_blocked_keys(most=most))
-        wanted = {key: waiting for key, waiting in longest if search.is_wanted(key)}
-        if len(wanted) >= limit or len(longest) < most:
-            return wanted
-    return {key: count for key, count in operator.list_blocked_keys(*search.start_and_part) if search.is_wanted(key)}
-
-
-def _active_keys(operator: Operator, search: Search, *, thorough: bool) -> Iterator[str]:
-    """The unusual ones come first, so that a limit does not cut them off. A key may come twice."""
-    for condition in _CONDITIONS:
-        yield from operator.list_unusual_keys(condition, *search.start_and_part)
-    yield from operator.list_active_keys(*search.start_and_part, thorough=thorough)
-
-
-def _is_unusual(row: KeyStatus) -> bool:
-    return row.paused or row.open_for is not None or bool(row.override and row.override.key == row.key)
-
-
-def _is_free_lock(row: KeyStatus) -> bool:
-    """Such a lock still has a state while a message that needs it waits for another guard."""
-    return row.holders == 0 and not row.waiting and not _is_unusual(row)
-
-
-def _most_blocked_first(row: KeyStatus) -> tuple[int, bool, float, str]:
-    fullness = max([quota.used / quota.capacity for quota in row.quotas], default=row.holders or 0)
-    return -row.waiting, not _is_unusual(row), -fullness, row.key

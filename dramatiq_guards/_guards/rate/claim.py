@@ -46,6 +46,11 @@ class Rule(Struct, frozen=True, omit_defaults=True):
     def capacity(self) -> int:
         return self.burst or self.count
 
+    @property
+    def memory(self) -> float:
+        """The longest that a start can go on counting, as in ``rate.memory``."""
+        return self.period * self.capacity / self.count + self.margin
+
 
 class RateClaim(Claim, frozen=True, tag="rate"):
     kind = "rate"
@@ -62,7 +67,7 @@ class RateClaim(Claim, frozen=True, tag="rate"):
         scope = re.split("[:~]", self.key)[1]
         return () if scope.startswith("@") else (scope, *self.within)
 
-    def limits(self) -> Claim:
+    def without_cost(self) -> Claim:
         return replace(self, rules=tuple(replace(rule, cost=0, resets=None) for rule in self.rules))
 
 

@@ -8,7 +8,7 @@ from werkzeug.exceptions import BadRequest
 from .. import wording
 from ..control import Control
 from ..keys import ExactKey
-from ..operator import NEVER
+from ..records import NEVER
 from ..status import KeyStatus
 from ..wording import counted, key_text
 

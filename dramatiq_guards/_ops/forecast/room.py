@@ -1,4 +1,7 @@
-"""When a key will have room, as starts use it up. It goes on from where read.lua found the key."""
+"""When a key will have room, as starts use it up. It goes on from where read.lua found the key.
+
+The first three classes have the arithmetic of window.lua, bucket.lua and calendar.lua, for times that have yet to come.
+"""
 
 import math
 import re
@@ -7,8 +10,8 @@ from collections import deque
 
 from msgspec.structs import replace
 
-from .._guards.rate.claim import Rule
-from .operator import NEVER, Claim, KeyState, QuotaState
+from ..._guards.rate.claim import Rule
+from ..records import NEVER, Claim, KeyState, QuotaState
 
 _EPSILON = 1e-9
 
@@ -88,7 +91,7 @@ class Room:
         self._state, self._unknown = state, unknown
         #: What was not known, once that has mattered.
         self.doubt: str | None = None
-        self._meters: dict[tuple[str, bool], _Window | _Bucket | _Calendar] = {}
+        self._counters: dict[tuple[str, bool], _Window | _Bucket | _Calendar] = {}
         self._left = [each.left for each in state.observed]
         #: When each holder ends, and whether any of that is a guess.
         self._ends: list[float] = []
@@ -132,8 +135,8 @@ class Room:
         start = at
         for rule in claim.rules:
             in_force = self._in_force(rule, at) if self._state.overrides else rule
-            wanted, fits = rule.cost * place, rule.cost <= (rule.burst or in_force.count)
-            start = max(start, self._meter(in_force, in_force is rule).room_at(in_force, wanted, at) if fits else NEVER)
+            counter, fits = self._counter(in_force, in_force is rule), rule.cost <= in_force.capacity
+            start = max(start, counter.room_at(in_force, rule.cost * place, at) if fits else NEVER)
         for each, left in zip(self._state.observed, self._left, strict=True):
             ends = self._state.now + each.resets_in
             if any(rule.id == each.rule and rule.cost * place > left for rule in claim.rules):
@@ -168,27 +171,27 @@ class Room:
         if claim.kind == "lock":
             insort(self._ends, at + self._hold_time)
         for rule in claim.rules:
-            self._meter(rule, True).take(rule, rule.cost * count, at)
+            self._counter(rule, True).take(rule, rule.cost * count, at)
             if (in_force := self._in_force(rule, at)) is not rule:
-                self._meter(in_force, False).take(in_force, rule.cost * count, at)
+                self._counter(in_force, False).take(in_force, rule.cost * count, at)
             for index, each in enumerate(self._state.observed):
                 if each.rule == rule.id and at < self._state.now + each.resets_in:
                     self._left[index] -= rule.cost * count
 
-    def _meter(self, rule: Rule, is_codes: bool) -> _Window | _Bucket | _Calendar:
+    def _counter(self, rule: Rule, is_original: bool) -> _Window | _Bucket | _Calendar:
         """The code's limit goes on counting under an override, as in overridden.lua."""
-        if not (meter := self._meters.get((rule.id, is_codes))):
+        if not (counter := self._counters.get((rule.id, is_original))):
             state = self._state
-            quotas = state.code_quotas if is_codes and state.overrides else state.quotas
+            quotas = state.code_quotas if is_original and state.overrides else state.quotas
             quota = next((each for each in quotas if each.id == rule.id), None)
             if rule.burst:
-                meter = _Bucket(quota, state.now)
+                counter = _Bucket(quota, state.now)
             else:
-                meter = _Calendar(quota, state.now, rule.resets) if rule.resets else _Window(quota, self._unknown > 0)
-            if isinstance(meter, _Window) and meter.is_guess:
+                counter = _Calendar(quota, state.now, rule.resets) if rule.resets else _Window(quota, self._unknown > 0)
+            if isinstance(counter, _Window) and counter.is_guess:
                 self.doubt = "only the oldest starts of {} were read"
-            self._meters[rule.id, is_codes] = meter
-        return meter
+            self._counters[rule.id, is_original] = counter
+        return counter
 
     def _in_force(self, rule: Rule, at: float) -> Rule:
         """As overridden.lua has it."""
