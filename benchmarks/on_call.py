@@ -17,9 +17,9 @@ from support.servers import RedisServer
 from werkzeug.test import Client
 
 from dramatiq_guards import Control, Limit, install, web
+from dramatiq_guards._cli.output import json_text
 from dramatiq_guards._lines.claims import stored
 from dramatiq_guards._lines.protocol import Arrival, Join, Start
-from dramatiq_guards._ops.cli.output import json_text
 from dramatiq_guards._store.scripts import lua_files, script
 from dramatiq_guards._worker.guard import gate_of
 

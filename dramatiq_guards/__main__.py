@@ -7,7 +7,7 @@ def main() -> None:
         import rich  # noqa: F401
     except ImportError:
         sys.exit("The dramatiq-guards command needs the extra 'cli': pip install 'dramatiq-guards[cli]'")
-    from ._ops.cli import cli
+    from ._cli import cli
 
     cli(prog_name="dramatiq-guards")
 

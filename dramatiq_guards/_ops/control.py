@@ -28,7 +28,8 @@ from .keys import (
 from .messages import MessageStatus, WaitingMessage, message_status, waiting_message
 from .operator import Operator, operator_of
 from .overrides import override_for
-from .selection import Filters, Progress, Selection, find, purge, release
+from .removal import find, purge, release
+from .selection import Filters, Progress, Selection
 from .status import KeyStatus, describe
 from .survey import Search, Summary, summarize, survey
 

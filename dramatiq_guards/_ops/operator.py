@@ -15,7 +15,6 @@ from msgspec import Struct
 
 from .._config.errors import ConfigurationError
 from .._lines.claims import BROKER_LENGTH, Items
-from .._lines.protocol import Taken
 from .._lines.totals import Totals, milliseconds, pairs, read_totals
 from .._store import Store
 from .._store.clients import pattern_for
@@ -28,12 +27,6 @@ Condition = Literal["open", "paused", "overridden"]
 #: How many keys one script is given, and how many entries one command reads, so that each stays short.
 _KEYS_AT_ONCE, _PAGE = 100, 500
 _INDEXES = {"open": "v1:open", "paused": "v2:paused", "overridden": "v2:override_ends"}
-
-
-class Released(Struct):
-    name: str
-    #: Nothing if there is nothing to send, as when it has a safety copy.
-    taken: Taken | None = None
 
 
 class _Reading(Struct):

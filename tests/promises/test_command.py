@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from support import wait_until
 
 from dramatiq_guards import ConfigurationError, Limit
-from dramatiq_guards._ops.cli import cli
+from dramatiq_guards._cli import cli
 
 
 def command(name, *arguments, input=None, fails=False):

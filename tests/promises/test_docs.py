@@ -16,8 +16,8 @@ from werkzeug.test import Client
 
 import dramatiq_guards
 from dramatiq_guards import Control
+from dramatiq_guards._cli import cli
 from dramatiq_guards._config.schema import OPTIONS, SETTINGS
-from dramatiq_guards._ops.cli import cli
 
 ROOT = Path(__file__).parents[2]
 PAGES = {page.name: page for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]}

@@ -187,7 +187,7 @@ def why(guards, message):
 
 def in_words(guards, message):
     """What the command prints, which cannot reach a tester's store itself."""
-    from dramatiq_guards._ops.cli import output
+    from dramatiq_guards._cli import output
 
     console = output.console()
     with console.capture() as printed:

@@ -1,15 +1,11 @@
-"""The web page: its addresses, who may use them, and its servers. Like the command, it is a layer over ``Control``."""
+"""The web page: its addresses, and who may use them. Like the command, it is a layer over ``Control``."""
 
 import json
-import secrets
-import threading
-import webbrowser
-from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache, partial
 from operator import methodcaller
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 from urllib.parse import urlsplit
 
 import jinja2
@@ -17,9 +13,7 @@ from dramatiq import Broker
 from dramatiq.errors import DramatiqError
 from werkzeug import Request, Response
 from werkzeug.exceptions import Conflict, Forbidden, HTTPException, NotFound
-from werkzeug.middleware.dispatcher import DispatcherMiddleware
 from werkzeug.routing import Map, Rule
-from werkzeug.serving import WSGIRequestHandler, make_server
 from werkzeug.utils import send_from_directory
 
 from ..._config.errors import ConfigurationError, StoreError
@@ -202,50 +196,3 @@ def _comes_from_the_page(request: Request) -> bool:
 
 def _json(fields: dict[str, Any], status: int = 200) -> Response:
     return Response(json.dumps(fields), status, mimetype="application/json")
-
-
-if TYPE_CHECKING:
-    from _typeshed.wsgi import WSGIApplication
-
-__all__ = ["Page", "Role", "Visitor", "app", "serve"]
-
-_LOOPBACK = "127.0.0.1"
-
-
-def app(broker: Broker, *, authorize: Callable[[Request], Role | None]) -> "WSGIApplication":
-    """The page, as a WSGI app to mount under any path.
-
-    ``authorize`` gets each request, a ``werkzeug.Request``, and returns ``"view"``, ``"steer"`` or ``None``.
-    """
-    if not callable(authorize):
-        raise ConfigurationError("authorize must be a function that returns 'view', 'steer' or None for a request.")
-    page = Page(broker)
-
-    @Request.application
-    def application(request: Request) -> Response:
-        role = authorize(request)
-        return page.respond(request, Visitor(role, request.remote_user or request.remote_addr or "unknown"))
-
-    return application
-
-
-def serve(broker: Broker, *, port: int = 0, role: Role = "steer", open_browser: bool = False) -> None:
-    """Serve the page on loopback until Ctrl-C, and print its address. The address holds a random token."""
-    # A browser would send a cookie to every other port on this host, so the token stays in the path.
-    path = "/" + secrets.token_urlsafe(24)
-    refusal = Response("Open the whole address that was printed, with its token.\n", 403)
-    guarded = DispatcherMiddleware(refusal, {path: app(broker, authorize=lambda request: role)})
-    server = make_server(_LOOPBACK, port, guarded, threaded=True, request_handler=_UnloggedRequests)
-    address = f"http://{_LOOPBACK}:{server.port}{path}/"
-    print(f"The page is at {address}\nPress Ctrl-C to stop.", flush=True)
-    if open_browser:
-        # A browser that runs in the terminal would keep the server from starting.
-        threading.Thread(target=webbrowser.open, args=[address], daemon=True).start()
-    server.serve_forever()
-
-
-class _UnloggedRequests(WSGIRequestHandler):
-    """An open page asks every few seconds, and each line would hold the token."""
-
-    def log_request(self, *details: Any, **named: Any) -> None:
-        pass

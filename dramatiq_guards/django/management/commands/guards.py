@@ -11,7 +11,7 @@ from django.core.management.base import BaseCommand, CommandError, CommandParser
 try:
     import click
 
-    from ...._ops.cli import command_group
+    from ...._cli import command_group
 except ImportError:
     raise CommandError("manage.py guards needs the extra 'cli': pip install 'dramatiq-guards[cli]'") from None
 

@@ -15,13 +15,13 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from ..._config.keys import one_line, printable
-from ..._config.settings import Setting
-from .. import wording
-from ..explain import Explanation
-from ..messages import MessageStatus, WaitingMessage
-from ..selection import Progress
-from ..status import KeyStatus
+from .._config.keys import one_line, printable
+from .._config.settings import Setting
+from .._ops import wording
+from .._ops.explain import Explanation
+from .._ops.messages import MessageStatus, WaitingMessage
+from .._ops.selection import Progress
+from .._ops.status import KeyStatus
 
 #: ``Control.ending``
 Ending = Callable[[KeyStatus], str | None]

@@ -15,11 +15,11 @@ from dramatiq.errors import DramatiqError
 from rich.console import RenderableType
 from rich.live import Live
 
-from ..._config.errors import ConfigurationError, StoreError
-from ..._dramatiq.neighbours import import_django_actors
-from ..._store.connection import REDIS_ERRORS
-from .. import wording
-from ..control import Control
+from .._config.errors import ConfigurationError, StoreError
+from .._dramatiq.neighbours import import_django_actors
+from .._ops import wording
+from .._ops.control import Control
+from .._store.connection import REDIS_ERRORS
 from . import output
 from .output import console, json_text, print_lines, progress_bar
 
@@ -230,9 +230,9 @@ def purge(control: Control, dry_run: bool, yes: bool, **filters: Any) -> None:
 def web(control: Control, port: int, view_only: bool, open_browser: bool) -> None:
     """Serve the page on this machine, behind a random token."""
     try:
-        from ..page import serve
-    except ImportError:
-        raise click.ClickException("The page needs the extra 'web': pip install 'dramatiq-guards[web]'") from None
+        from ..web import serve
+    except ImportError as error:
+        raise click.ClickException(str(error)) from None
     logging.basicConfig(format="%(asctime)s %(message)s")
     serve(click.get_current_context().obj, port=port, role="view" if view_only else "steer", open_browser=open_browser)
 
