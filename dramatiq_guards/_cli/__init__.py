@@ -16,7 +16,7 @@ from rich.console import RenderableType
 from rich.live import Live
 
 from .._config.errors import ConfigurationError, StoreError
-from .._dramatiq.neighbours import import_django_actors
+from .._dramatiq.libraries import import_django_actors
 from .._ops import wording
 from .._ops.control import Control
 from .._store.connection import REDIS_ERRORS

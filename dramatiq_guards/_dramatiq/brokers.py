@@ -52,14 +52,14 @@ _SET_BY_BROKER = ("eta", "redis_message_id")
 _options_being_resent: ContextVar[dict[str, Any] | None] = ContextVar("dramatiq_guards_resent", default=None)
 
 
-def _loaded(module: str, *names: str) -> tuple[Any, ...]:
+def loaded_classes(module: str, *names: str) -> tuple[Any, ...]:
     """The classes that the program has imported. Importing one here would need its package."""
     classes = vars(sys.modules[module]) if module in sys.modules else {}
     return tuple(classes[name] for name in names if name in classes)
 
 
 def _is_a(broker: Broker, module: str, name: str) -> bool:
-    return isinstance(broker, _loaded(module, name))
+    return isinstance(broker, loaded_classes(module, name))
 
 
 def _is_rabbitmq(broker: Broker) -> bool:
@@ -72,7 +72,7 @@ def _is_kombu(broker: Broker) -> bool:
 
 def broker_errors() -> tuple[type[Exception], ...]:
     """Those after which trying again may help."""
-    return (*REDIS_ERRORS, *(error for module, names in _OUTAGES.items() for error in _loaded(module, *names)))
+    return (*REDIS_ERRORS, *(error for module, names in _OUTAGES.items() for error in loaded_classes(module, *names)))
 
 
 def has_delay_queue(broker: Broker, queue_name: str) -> bool:

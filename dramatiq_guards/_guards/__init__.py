@@ -49,6 +49,8 @@ class Demand:
     """One guard's part in one actor: it reads the actor's options once, and then gives each message's claims."""
 
     kind: Kind
+    #: The actor option that turns it on.
+    option: str
     #: Whether a message may wait for it with no attempt left.
     spares_last_attempt = False
 

@@ -9,7 +9,7 @@ from msgspec import Struct
 from .._config.errors import ScriptError
 from .._config.events import logger
 from .._dramatiq.brokers import resend
-from .._dramatiq.neighbours import show_as_purged
+from .._dramatiq.libraries import show_as_purged
 from .._dramatiq.note import Note, decoded, note_of, with_note
 from .._lines.claims import broker_prefix
 from .._lines.protocol import Done, Step, Taken

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextvars import ContextVar, copy_context
 from enum import Enum, auto
 from functools import partial
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn
 
 from dramatiq import Actor, Broker, Message, MessageProxy, Retry
 from dramatiq.middleware import Interrupt, MiddlewareError, SkipMessage, TimeLimitExceeded
@@ -20,7 +20,6 @@ from .._config.events import logger
 from .._config.headers import RetryAfter
 from .._config.schema import MESSAGE_OPTIONS, NOTE
 from .._dramatiq.brokers import broker_errors, resend
-from .._dramatiq.neighbours import CALLBACKS
 from .._dramatiq.note import Note, note_of, with_note
 from .._dramatiq.worker import wait_for_cancelled_coroutine
 from .._guards import UNIQUE
@@ -37,13 +36,6 @@ _GUARD_OPTIONS = MESSAGE_OPTIONS | {NOTE}
 _RETRY_SECONDS = 0.25
 
 Call = Callable[..., Any]
-
-
-class PlanSource(Protocol):
-    @property
-    def runtime(self) -> Runtime: ...
-
-    def plan_for(self, actor: Actor[..., Any]) -> Plan: ...
 
 
 class Phase(Enum):
@@ -68,14 +60,14 @@ class Delivery:
     _exception: BaseException | None = None
     _postponed: tuple[Callable[[], object], ...] = ()
 
-    def __init__(self, message: MessageProxy, actor: Actor[..., Any], gate: PlanSource) -> None:
-        self.message, self.actor, self._gate = message, actor, gate
+    def __init__(self, message: MessageProxy, actor: Actor[..., Any], runtime: Runtime) -> None:
+        self.message, self.actor, self._runtime = message, actor, runtime
 
     # In place of the actor's function. A time limit or a shutdown may interrupt any line of this part.
 
     def run(self, function: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.phase = Phase.ADMITTING
-        plan, message = self._gate.plan_for(self.actor), self.message
+        plan, message = self._runtime.planner.plan_for(self.actor), self.message
         if plan.guarded or isinstance(message, TakenMessage) or not _GUARD_OPTIONS.isdisjoint(message.options):
             return self._run_guarded(self._take_up(plan), function, args, kwargs)
         try:
@@ -87,7 +79,7 @@ class Delivery:
     def _take_up(self, plan: Plan) -> Job:
         if type(self.actor.options.get("retry_when")) is not SharedBudget and retries_of(self.actor):
             self.actor.options["retry_when"] = SharedBudget(self.actor, _should_retry)
-        self.job = Job(self._gate.runtime, plan, self.message)
+        self.job = Job(self._runtime, plan, self.message)
         return self.job
 
     def _run_guarded(self, job: Job, function: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -150,11 +142,6 @@ class Delivery:
     @property
     def will_come_back(self) -> bool:
         return isinstance(self.outcome, Wait | Release | GiveBack)
-
-    @property
-    def has_callbacks(self) -> bool:
-        job = self.job
-        return job is not None and not (CALLBACKS.isdisjoint(job.options) and CALLBACKS.isdisjoint(self.actor.options))
 
     @property
     def has_locks(self) -> bool:

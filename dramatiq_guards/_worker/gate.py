@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, cast
 
 from dramatiq import Actor, Broker, Message, MessageProxy, Middleware, Worker
@@ -13,39 +13,39 @@ from .._config.keys import KeyPattern
 from .._config.message_options import encode_for_sending
 from .._config.settings import Settings
 from .._dramatiq.brokers import restore_if_resent
-from .._dramatiq.consumers import Hooks
-from .._dramatiq.neighbours import adapt_neighbours, lengthen_default_lives
+from .._dramatiq.libraries import lengthen_default_lives
 from .._dramatiq.worker import check_shape, filter_worker_log, wrap_function
-from .._guards import RATE
-from .._guards.rate import RateClaims
+from .._guards import RATE, Demand
+from .._guards.rate import RateClaims, RateDemand
 from .._lines.placement import check_store
+from .consumer import wrap_consumers
 from .delivery import Delivery, call_guarded, current, free_locks_left, is_worth_logging
-from .intake import take_in
+from .hooks import wrap_hooks
 from .mistakes import likely_mistakes
-from .plan import AnyGuard, Plan
+from .plan import Plan, Planner
 from .runtime import Runtime
 
 
 class Gate(Middleware):
     def __init__(self, broker: Broker) -> None:
         self.broker = broker
-        self.guards: Sequence[AnyGuard] = ()
+        #: The guards that it works for.
+        self.added_by: Sequence[Middleware] = ()
+        self.planner = Planner()
+        self.plan_for = self.planner.plan_for
         #: The named limiters that a ``Limiter`` uses.
         self.callers_limiters: set[str] = set()
         self._neighbours: list[Middleware] = []
-        self._has_worker = self._has_fair_actor = False
+        self._has_worker = False
 
-    def configure(self, guards: Sequence[AnyGuard]) -> None:
-        if len({guard.option for guard in guards}) < len(guards):
-            raise ConfigurationError("The broker has the same guard twice. Add each once, or only call install().")
-        self.settings = Settings([guard.keywords for guard in guards], guards[-1].environment)
-        self.guards = guards
-        self._plans: dict[str, Plan] = {}
+    def configure(self, guards: Sequence[type[Demand]], settings: Settings) -> None:
+        self.settings = settings
+        self.planner.start_over(guards, settings)
 
     def override(self, **values: Any) -> None:
         """For tests: settings that beat all others. With none, the real ones apply again."""
         self.settings.overrides = values
-        self._plans = {}
+        self.planner.start_over(self.planner.guards, self.settings)
 
     def forget_runtime(self) -> None:
         """For tests: the next worker gets a new connection to the store, or a new in-process store."""
@@ -54,14 +54,7 @@ class Gate(Middleware):
     @cached_property
     def runtime(self) -> Runtime:
         # Callers' threads may race to this, and must all get the same in-process store.
-        return cast(Runtime, vars(self).setdefault("runtime", Runtime(self.broker, self.settings, self.plan_for)))
-
-    def plan_for(self, actor: Actor[..., Any]) -> Plan:
-        plan = self._plans.get(actor.actor_name)
-        if plan is None or plan.actor is not actor:
-            plan = self._plans[actor.actor_name] = Plan(actor, self.guards, self.settings)
-            self._has_fair_actor |= plan.is_fair
-        return plan
+        return cast(Runtime, vars(self).setdefault("runtime", Runtime(self.broker, self.settings, self.planner)))
 
     def plans(self) -> list[Plan]:
         return [self.plan_for(actor) for actor in list(self.broker.actors.values())]
@@ -73,7 +66,7 @@ class Gate(Middleware):
     def key_patterns(self, kinds: Sequence[str]) -> set[tuple[str, KeyPattern]]:
         demands = [demand for plan in self.plans() for kind, demand in plan.demands.items() if kind in kinds]
         patterns = {(demand.kind.name, pattern) for demand in demands for pattern in demand.key_patterns}
-        if RATE.name in kinds and any(guard.option == "rate_limit" for guard in self.guards):
+        if RATE.name in kinds and RateDemand in self.planner.guards:
             # Callers may use a limiter that no actor names.
             for name in {*self.settings.limiters, *self.settings.limit_variables}:
                 patterns |= {(RATE.name, each) for each in RateClaims.for_callers(name, self.settings).key_patterns}
@@ -84,7 +77,7 @@ class Gate(Middleware):
         if self._neighbours != self.broker.middleware:
             lengthen_default_lives(self.broker)
             if self._has_worker:
-                adapt_neighbours(self.broker, current.get)
+                wrap_hooks(self.broker)
             self._neighbours = list(self.broker.middleware)
 
     def before_declare_actor(self, broker: Broker, actor: Actor[..., Any]) -> None:
@@ -101,16 +94,16 @@ class Gate(Middleware):
             filter_worker_log(is_worth_logging)
             self._has_worker, self._neighbours = True, []
             self.meet_neighbours()
-            runtime = self.runtime
-            intake = partial(take_in, runtime, self.plan_for)
-            hooks = Hooks(runtime.heartbeat.beat_soon, lambda: bool(runtime.crowded) or self._has_fair_actor, intake)
-            runtime.add_worker(worker, hooks, free_locks_left)
+            if not self.runtime.work_queues:
+                self._unwrap_consumers = wrap_consumers(self.runtime)
+            self.runtime.add_worker(worker, free_locks_left)
 
     def before_worker_shutdown(self, broker: Broker, worker: Worker) -> None:
         self.runtime.wind_down(worker)
 
     def after_worker_shutdown(self, broker: Broker, worker: Worker) -> None:
-        self.runtime.remove_worker(worker)
+        if self.runtime.remove_worker(worker):
+            self._unwrap_consumers()
 
     def before_enqueue(self, broker: Broker, message: Message[Any], delay: int) -> None:
         # sending.py has done the rest. Other middleware may have changed the options since.
@@ -121,7 +114,7 @@ class Gate(Middleware):
         actor = broker.get_actor(message.actor_name)
         self.meet_neighbours()
         wrap_function(actor, call_guarded)
-        current.set(Delivery(message, actor, self))
+        current.set(Delivery(message, actor, self.runtime))
 
     def before_ack(self, broker: Broker, message: MessageProxy) -> None:
         # Every other middleware has ended its work on the message, and no time limit or shutdown interrupts this hook.

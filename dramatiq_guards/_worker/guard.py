@@ -1,6 +1,5 @@
-"""The middleware classes that users add. Each names its option, and the class that reads it from an actor."""
+"""The middleware classes that users add. Each names the class that reads its options from an actor."""
 
-from collections.abc import Callable
 from typing import Any
 
 from dramatiq import Actor, Broker, Message, Middleware, Worker
@@ -10,8 +9,8 @@ from .._config import values
 from .._config.errors import ConfigurationError
 from .._config.events import logger
 from .._config.schema import ATTEMPT_OPTIONS, ORDER_OPTIONS, GuardSettings, details_of
-from .._config.settings import LIMIT_PREFIX, VARIABLES, Environment, Options, read_keywords
-from .._dramatiq.neighbours import lengthen_default_lives
+from .._config.settings import LIMIT_PREFIX, VARIABLES, Environment, Settings, read_keywords
+from .._dramatiq.libraries import lengthen_default_lives
 from .._guards import Demand
 from .._guards.circuit import CircuitDemand
 from .._guards.lock import LockDemand
@@ -26,9 +25,8 @@ _warned_by: dict[str, type] = {}
 
 
 class Guard(Middleware):
-    #: The actor option that turns this guard on.
+    for_actor: type[Demand]
     option: str
-    demand: Callable[[Options], Demand]
 
     def __init__(self, **settings: Unpack[GuardSettings]) -> None:
         self.keywords = read_keywords(settings, type(self).__name__)
@@ -65,9 +63,13 @@ class Guard(Middleware):
 
     def attach(self, broker: Broker) -> Gate:
         gate = find_gate(broker)
-        if gate is None or self not in gate.guards:
-            gate = gate or Gate(broker)
-            gate.configure(guards_of(broker))
+        if gate is None or self not in gate.added_by:
+            gate, guards = gate or Gate(broker), guards_of(broker)
+            if len({guard.for_actor for guard in guards}) < len(guards):
+                raise ConfigurationError("The broker has the same guard twice. Add each once, or only call install().")
+            settings = Settings([guard.keywords for guard in guards], guards[-1].environment)
+            gate.configure([guard.for_actor for guard in guards], settings)
+            gate.added_by = guards
             if gate not in broker.middleware:
                 broker.add_middleware(gate)
                 wrap_enqueue(broker, _gate_for_sending)
@@ -81,29 +83,25 @@ class RateLimited(Guard):
       limiters: Limits by name, each shared by all the actors that name it.
     """
 
-    option = "rate_limit"
-    demand = RateDemand
+    for_actor, option = RateDemand, RateDemand.option
 
 
 class WithoutOverlapping(Guard):
     """Keeps messages with the same ``overlap_key`` from running at the same time."""
 
-    option = "overlap_key"
-    demand = LockDemand
+    for_actor, option = LockDemand, LockDemand.option
 
 
 class ThrottlesExceptions(Guard):
     """Holds messages back once ``exception_threshold`` exceptions show that a service is down."""
 
-    option = "exception_threshold"
-    demand = CircuitDemand
+    for_actor, option = CircuitDemand, CircuitDemand.option
 
 
 class Unique(Guard):
     """Collapses the sends of one ``unique_key`` into one run, with the newest arguments."""
 
-    option = "unique_key"
-    demand = UniqueDemand
+    for_actor, option = UniqueDemand, UniqueDemand.option
 
 
 def install(broker: Broker, **settings: Unpack[GuardSettings]) -> None:

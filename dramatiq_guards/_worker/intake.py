@@ -6,16 +6,14 @@ the broker's queue, where one tenant's flood would be ahead of everyone. Anythin
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
-from dramatiq import Actor, MessageProxy
+from dramatiq import MessageProxy
 from msgspec import ValidationError
 
 from .._config.events import logger
 from .._dramatiq.brokers import resend_all
-from .._dramatiq.neighbours import close_old_connections, needs_hooks_on_arrival, show_as_delayed
+from .._dramatiq.libraries import close_old_connections, needs_hooks_on_arrival, show_as_delayed
 from .._dramatiq.note import OF_ONE_WAIT, Note, note_of
 from .._lines.protocol import Join, Joined
 from .admission import too_costly
@@ -25,14 +23,13 @@ from .outcomes import has_attempt_left
 from .plan import Plan
 from .runtime import Runtime
 
-PlanFor = Callable[[Actor[..., Any]], Plan]
 
-
-def take_in(runtime: Runtime, plan_for: PlanFor, batch: list[MessageProxy]) -> list[MessageProxy]:
-    """Returns the messages that have joined, and can be acknowledged."""
+def take_in(runtime: Runtime, batch: list[MessageProxy]) -> list[MessageProxy]:
+    """For what a consumer has prefetched. Returns the messages that have joined, and can be acknowledged."""
     queue = next((queue for queue in list(runtime.work_queues.values()) if queue.line.is_this_threads()), None)
     if not (queue and queue.line.is_open):
         return []
+    plan_for = runtime.planner.plan_for
     free, offered, by_unique = queue.free_threads, [], defaultdict(list)
     for message in batch:
         actor = runtime.broker.actors.get(message.actor_name)

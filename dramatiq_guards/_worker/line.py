@@ -8,13 +8,12 @@ from functools import partial
 from math import inf
 from typing import Any, NamedTuple, TypeVar
 
-from dramatiq import Message, Worker
+from dramatiq import Message, MessageProxy, Worker
 
 from .._config.errors import ScriptError, StoreError
 from .._config.events import logger
 from .._config.keys import printable
 from .._copies import Keep
-from .._dramatiq.consumers import LineMessage
 from .._dramatiq.note import decoded
 from .._dramatiq.worker import consumed_queues, is_paused
 from .._guards import UNREADABLE
@@ -39,7 +38,7 @@ class Finish(NamedTuple):
     on_answer: Callable[[Finished | None], None]
 
 
-class TakenMessage(LineMessage):
+class TakenMessage(MessageProxy):
     """A message that a thread has taken from a line. The store keeps it until it is acknowledged."""
 
     has_run = False
@@ -53,6 +52,7 @@ class TakenMessage(LineMessage):
 
     def __init__(self, message: Message[Any], waiter: Taken, asked_at: float, line: "Line") -> None:
         super().__init__(message)
+        # RabbitMQ's messages have this, and actors read it.
         self.redelivered = waiter.lapses > 0
         self.waiter, self.token, self.asked_at, self._line = waiter, waiter.token, asked_at, line
 
@@ -61,6 +61,7 @@ class TakenMessage(LineMessage):
         self.stays_in_store = True
 
     def note_send(self) -> None:
+        """Something is about to go to the broker on its behalf."""
         connections = self._line.store.connections
         if connections.moves_with_broker:
             self._sent_to = self._sent_to or connections.server

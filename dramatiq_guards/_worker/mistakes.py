@@ -6,7 +6,7 @@ from dramatiq import Broker
 
 from .._config import values
 from .._config.settings import Settings
-from .._dramatiq.neighbours import LONG_WAIT, callbacks_of, expiring_records
+from .._dramatiq.libraries import LONG_WAIT, callbacks_of, expiring_records
 from .._guards.rate import RateDemand
 from .attempts import max_retries
 from .plan import Plan

@@ -1,9 +1,9 @@
 """What the guards ask of one actor, worked out once."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 from dramatiq import Actor, MessageProxy
 
@@ -12,9 +12,9 @@ from .._config.keys import printable
 from .._config.parameters import Parameters
 from .._config.policies import DROP
 from .._config.schema import ATTEMPT_OPTIONS, MESSAGE_OPTIONS, ORDER_OPTIONS, deadline
-from .._config.settings import Environment, Options, Settings
+from .._config.settings import Options, Settings
 from .._config.values import PRIORITY_BOUND, priority, weight
-from .._dramatiq.neighbours import time_limit_of
+from .._dramatiq.libraries import time_limit_of
 from .._dramatiq.note import has_run, note_of
 from .._guards import Demand
 from .._guards.circuit import CircuitDemand
@@ -23,18 +23,11 @@ from .._guards.unique import UniqueDemand
 from .._lines.claims import Claim, Needs, Route
 
 
-class AnyGuard(Protocol):
-    option: str
-    keywords: dict[str, Any]
-    environment: Environment
-    demand: Callable[[Options], Demand]
-
-
 class Plan:
     def __init__(
         self,
         actor: Actor[..., Any],
-        guards: Sequence[AnyGuard],
+        guards: Sequence[type[Demand]],
         settings: Settings,
         parameters: Parameters | None = None,
         message_options: Mapping[str, Any] = {},
@@ -44,7 +37,7 @@ class Plan:
         self.options = options = Options(actor, parameters, settings, message_options)
         for name in options.given.keys() - actor.broker.actor_options:
             raise ConfigurationError(f"{options.where(name)} needs its guard. Add it with install(broker).")
-        demands = [guard.demand(options) for guard in guards if options.is_on(guard.option)]
+        demands = [guard(options) for guard in guards if options.is_on(guard.option)]
         self.enabled: bool = settings["enabled"]
         # A default from the settings is only for actors that have a guard.
         has_line = self.enabled and bool(demands or actor.options.get("fair_key"))
@@ -122,6 +115,23 @@ class Plan:
         if isinstance(until, datetime):
             return int(until.timestamp() * 1000)
         return until and note_of(message.options).get("first_due", message.message_timestamp) + until
+
+
+class Planner:
+    """Keeps each actor's plan."""
+
+    has_fair_actor = False
+
+    def start_over(self, guards: Sequence[type[Demand]], settings: Settings) -> None:
+        self.guards, self._settings = guards, settings
+        self._plans: dict[str, Plan] = {}
+
+    def plan_for(self, actor: Actor[..., Any]) -> Plan:
+        plan = self._plans.get(actor.actor_name)
+        if plan is None or plan.actor is not actor:
+            plan = self._plans[actor.actor_name] = Plan(actor, self.guards, self._settings)
+            self.has_fair_actor |= plan.is_fair
+        return plan
 
 
 def tenant_of(claims: Sequence[Claim]) -> str | None:

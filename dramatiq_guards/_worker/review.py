@@ -9,12 +9,12 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from dramatiq import Actor, Broker, Message, MessageProxy
+from dramatiq import Broker, Message, MessageProxy
 from msgspec import Raw, Struct
 
 from .._config.errors import StoreError
 from .._config.events import logger
-from .._dramatiq.neighbours import close_old_connections
+from .._dramatiq.libraries import close_old_connections
 from .._dramatiq.note import decoded
 from .._guards.rate.claim import rules_of
 from .._lines.claims import Needs, Route, stored
@@ -22,7 +22,7 @@ from .._lines.placement import Placement
 from .._migrate import upgrade
 from .._store import Request, Store
 from .._store.background import Background
-from .plan import Plan
+from .plan import Planner
 
 #: How long a review lasts, in milliseconds. With the most a second, 1,000 lanes are reviewed within 10 s.
 AGE = 4000
@@ -78,12 +78,12 @@ class Reviewer(Background):
         self,
         broker: Broker,
         placement: Placement,
-        plan_for: Callable[[Actor[..., Any]], Plan],
+        planner: Planner,
         addresses: Callable[[], Sequence[str]],
         can_run: Callable[[Route], bool],
     ) -> None:
         super().__init__("review")
-        self._broker, self._placement, self._plan_for, self._addresses = broker, placement, plan_for, addresses
+        self._broker, self._placement, self._planner, self._addresses = broker, placement, planner, addresses
         self._store, self._can_run = placement.store, can_run
         self.has_old_waiters = False
         self.has_upgraded = threading.Event()
@@ -156,7 +156,7 @@ class Reviewer(Background):
         """Its needs and its deadline."""
         proxy = MessageProxy(message)
         try:
-            plan = self._plan_for(self._broker.get_actor(message.actor_name)).for_message(message.options)
+            plan = self._planner.plan_for(self._broker.get_actor(message.actor_name)).for_message(message.options)
             claims = plan.claims(proxy)
             # A cost that can never fit must not block its lane. The worker that takes the message dead-letters it.
             if any(rule.cost > rule.capacity for _, _, rule in rules_of(claims)):

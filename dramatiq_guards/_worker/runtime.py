@@ -3,9 +3,8 @@
 import asyncio
 import time
 from collections.abc import Callable
-from typing import Any
 
-from dramatiq import Actor, Broker, Worker
+from dramatiq import Broker, Worker
 
 from .._config.errors import StoreError
 from .._config.events import GuardEvent, Reporter, logger
@@ -13,8 +12,7 @@ from .._config.settings import Settings
 from .._config.values import duration_text
 from .._copies import Copies
 from .._dramatiq.brokers import confirm_deliveries
-from .._dramatiq.consumers import Hooks, wrap_consumers
-from .._dramatiq.neighbours import has_prometheus
+from .._dramatiq.libraries import has_prometheus
 from .._dramatiq.worker import replace_work_queue, will_consume
 from .._guards import split_key
 from .._guards.rate.charges import Corrections
@@ -26,7 +24,7 @@ from .._store.subscription import Listener
 from .heartbeat import BeatReply, Heartbeat, Notice
 from .line import Line
 from .metrics import Metrics
-from .plan import Plan
+from .plan import Planner
 from .review import Reviewer
 from .work_queue import WorkQueue
 
@@ -54,8 +52,8 @@ class Callers:
 
 
 class Runtime:
-    def __init__(self, broker: Broker, settings: Settings, plan_for: Callable[[Actor[..., Any]], Plan]) -> None:
-        self.broker = broker
+    def __init__(self, broker: Broker, settings: Settings, planner: Planner) -> None:
+        self.broker, self.planner = broker, planner
         self.placement = placement = Placement(broker, settings)
         self.store = store = placement.store
         self.waits_in_broker = placement.waiting == "broker"
@@ -67,8 +65,8 @@ class Runtime:
         self.crowded: set[str] = set()
         self.heartbeat = Heartbeat(store, self.served_addresses, self._hear_beat)
         self.corrections = Corrections(store, self.heartbeat.insist, self.heartbeat.soon)
-        self.review = Reviewer(broker, placement, plan_for, self.served_addresses, self._can_run)
-        self._copies = Copies(broker, placement)
+        self.review = Reviewer(broker, placement, planner, self.served_addresses, self._can_run)
+        self.copies = Copies(broker, placement)
         self._listener = Listener(store, self._hear_news)
         self._metrics: Metrics | None = None
         self._epoch: int | None = None
@@ -77,9 +75,9 @@ class Runtime:
         store.health.on_outage = self._report_outage
 
     def _threads(self) -> list[Background]:
-        return [each for each in (self.review, self._copies, self._metrics, self.heartbeat, self._listener) if each]
+        return [each for each in (self.review, self.copies, self._metrics, self.heartbeat, self._listener) if each]
 
-    def add_worker(self, worker: Worker, hooks: Hooks, on_task_done: Callable[[], None]) -> None:
+    def add_worker(self, worker: Worker, on_task_done: Callable[[], None]) -> None:
         line = Line(worker, self.placement, self.heartbeat)
         self.work_queues[worker] = WorkQueue(line, self.heartbeat, worker.worker_threads, on_task_done)
         replace_work_queue(worker, self.work_queues[worker])
@@ -91,7 +89,6 @@ class Runtime:
             script(name)
         self.store.health.is_watched = True
         confirm_deliveries(self.broker)
-        self._unwrap_consumers = wrap_consumers(self.broker, self._copies, hooks, has_copies=self.waits_in_broker)
         if self._metrics is None and has_prometheus(self.broker):
             self._metrics = Metrics(self.store)
             self.reporter.listeners.append(self._metrics.count)
@@ -109,13 +106,19 @@ class Runtime:
             queue.line.is_stopping = True
             queue.line.tidy()
 
-    def remove_worker(self, worker: Worker) -> None:
+    def remove_worker(self, worker: Worker) -> bool:
+        """Returns whether it was the last."""
         self.wind_down(worker)
-        if self.work_queues.pop(worker, None) and not self.work_queues:
-            for thread in self._threads():
-                thread.stop()
-            self._unwrap_consumers()
-            self.store.connections.close()
+        if not self.work_queues.pop(worker, None) or self.work_queues:
+            return False
+        for thread in self._threads():
+            thread.stop()
+        self.store.connections.close()
+        return True
+
+    @property
+    def wants_intake(self) -> bool:
+        return bool(self.crowded) or self.planner.has_fair_actor
 
     def served_addresses(self) -> list[str]:
         """Those that have waiters, and that this process would run now."""
@@ -159,7 +162,7 @@ class Runtime:
             self._epoch = beat.epoch
             for queue in list(self.work_queues.values()):
                 queue.line.restore_spent_copies()
-            self._copies.ask_about_all()
+            self.copies.ask_about_all()
         self._listener.check(beat.is_subscribed)
         for notice in beat.notices:
             self._report_notice(notice)
@@ -169,13 +172,13 @@ class Runtime:
             due_in, _, address = subject.partition(" ")
             self.learn_due(address, float(due_in))
         elif news == "spent":
-            self._copies.hear_spent(subject)
+            self.copies.hear_spent(subject)
         elif news == "ask":
-            self._copies.ask_about(subject)
+            self.copies.ask_about(subject)
         elif news == "missed":
             # News may have been missed, and this may be another server.
             self.heartbeat.beat_soon()
-            self._copies.ask_about_all()
+            self.copies.ask_about_all()
 
     def _report_notice(self, notice: Notice) -> None:
         """The store hands each notice to one worker."""

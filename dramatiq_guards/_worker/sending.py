@@ -13,12 +13,12 @@ from dramatiq import Broker, Message, MessageProxy
 from .._config.message_options import encode_for_sending, prepare_for_sending
 from .._config.schema import MESSAGE_OPTIONS, NOTE
 from .._dramatiq.brokers import is_resending
-from .._dramatiq.consumers import LineMessage
 from .._dramatiq.note import FORMAT, Note, note_of
 from .._dramatiq.worker import is_consumer_thread, is_worker_thread
 from .delivery import Delivery, Phase, current
 from .gate import Gate
 from .job import Job
+from .line import TakenMessage
 from .ordered import keeps_place, retry_in_place, send_in_order
 from .plan import Plan
 
@@ -42,7 +42,7 @@ def wrap_enqueue(broker: Broker, gate_of: Callable[[Broker], Gate | None]) -> bo
             if delivery.has_locks and _is_notice_of_failure(message, delivery):
                 delivery.postpone(partial(enqueue, message, *args, **keywords))
                 return message
-            if isinstance(delivery.message, LineMessage):
+            if isinstance(delivery.message, TakenMessage):
                 delivery.message.note_send()
         if not is_resending() and (gate := gate_of(broker)):
             if isinstance(message, MessageProxy) and _is_before_actor(delivery):
@@ -67,7 +67,7 @@ def _is_before_actor(delivery: Delivery | None) -> bool:
 
 def _retry_early(gate: Gate, message: MessageProxy, delay: int | None) -> Message[Any] | None:
     """A hook has failed, and ``Retries`` sends the message back. Returns nothing if it is to go to the broker."""
-    if not isinstance(message, LineMessage):
+    if not isinstance(message, TakenMessage):
         return None
     job = Job(gate.runtime, gate.plan_for(gate.broker.get_actor(message.actor_name)), message)
     if not keeps_place(job):

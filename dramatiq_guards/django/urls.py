@@ -15,7 +15,7 @@ from django.views.decorators.csrf import csrf_exempt
 from werkzeug import Request
 
 from .. import web
-from .._dramatiq.neighbours import import_django_actors
+from .._dramatiq.libraries import import_django_actors
 from .._ops.page import Page, Visitor
 
 

@@ -2,7 +2,6 @@
 
 import threading
 import uuid
-from types import SimpleNamespace
 
 import dramatiq
 import pytest
@@ -14,8 +13,9 @@ from support import wait_until
 
 from dramatiq_guards._copies import Copies
 from dramatiq_guards._dramatiq.brokers import resend_all
-from dramatiq_guards._dramatiq.consumers import Hooks, wrap_consumers
+from dramatiq_guards._worker.consumer import wrap_consumers
 from dramatiq_guards._worker.gate import find_gate
+from dramatiq_guards._worker.guard import gate_of, install
 
 DELAY_QUEUE, WAITERS = "default.DQ", "{dramatiq-guards}:v3:waiters"
 
@@ -191,13 +191,22 @@ def queue(request, cleanup):
     return broker, name, count
 
 
-def consumer_with(intake, broker, name):
-    keeper = SimpleNamespace(keeps=lambda *_: False, let_go=lambda _: None)
-    wrap_consumers(broker, keeper, Hooks(lambda: None, lambda: True, intake), has_copies=True)
-    return broker.consume(name, prefetch=10, timeout=20)
+@pytest.fixture
+def consumer_with(queue, monkeypatch):
+    broker, name, _ = queue
+    install(broker, url="memory://")
+    runtime = gate_of(broker).runtime
+    runtime.crowded.add("job")
+    wrap_consumers(runtime)
+
+    def consumer_with(intake):
+        monkeypatch.setattr("dramatiq_guards._worker.consumer.take_in", lambda runtime, batch: intake(batch))
+        return broker.consume(name, prefetch=10, timeout=20)
+
+    return consumer_with
 
 
-def test_what_an_intake_takes_is_acknowledged_and_what_was_read_ahead_goes_back(queue):
+def test_what_an_intake_takes_is_acknowledged_and_what_was_read_ahead_goes_back(queue, consumer_with):
     broker, name, count = queue
     taken = []
 
@@ -206,18 +215,18 @@ def test_what_an_intake_takes_is_acknowledged_and_what_was_read_ahead_goes_back(
         resend_all(broker, [(each.copy(), 60_000) for each in even])
         return even
 
-    consumer = consumer_with(intake, broker, name)
+    consumer = consumer_with(intake)
     consumer.ack(wait_until(lambda: next(consumer)))
     consumer.close()
     wait_until(lambda: count() == [9 - len(taken), len(taken)])
-    again = consumer_with(lambda messages: [], broker, name)
+    again = consumer_with(lambda messages: [])
     left = [wait_until(lambda: next(again)).args[0] for _ in range(9 - len(taken))]
     again.close()
     assert sorted([1, *left, *(each.args[0] for each in taken)]) == list(range(10))
 
 
-def test_the_messages_of_an_intake_that_fails_go_to_the_threads(queue):
-    consumer = consumer_with(lambda messages: 1 / 0, *queue[:2])
+def test_the_messages_of_an_intake_that_fails_go_to_the_threads(queue, consumer_with):
+    consumer = consumer_with(lambda messages: 1 / 0)
     assert [wait_until(lambda: next(consumer)).args[0] for _ in range(10)] == list(range(10))
     consumer.close()
 

@@ -41,7 +41,7 @@ class Judgement(NamedTuple):
 
 
 class CircuitDemand(Demand):
-    kind = CIRCUIT
+    kind, option = CIRCUIT, "exception_threshold"
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)

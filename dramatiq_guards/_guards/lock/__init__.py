@@ -33,7 +33,7 @@ Locks = Reader[list[LockClaim]]
 
 
 class LockDemand(Demand):
-    kind = LOCK
+    kind, option = LOCK, "overlap_key"
 
     def __init__(self, options: Options) -> None:
         super().__init__(options, "overlap_release")

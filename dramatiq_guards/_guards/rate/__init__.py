@@ -245,7 +245,7 @@ def _together(parts: list[Claims]) -> Claims:
 
 
 class RateDemand(Demand):
-    kind = RATE
+    kind, option = RATE, "rate_limit"
 
     def __init__(self, options: Options) -> None:
         super().__init__(options, "rate_limit_release")

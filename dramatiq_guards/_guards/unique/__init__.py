@@ -24,7 +24,7 @@ from ..._config.keys import KeyPattern, actor_scope, printable, scoped_key
 from ..._config.parameters import Parameters, Reader
 from ..._config.schema import NOTE
 from ..._config.settings import Options
-from ..._dramatiq.neighbours import callbacks_of
+from ..._dramatiq.libraries import callbacks_of
 from ..._dramatiq.note import FORMAT, has_run, note_of
 from ..._dramatiq.worker import is_composing
 from ..._lines.claims import Claim
@@ -116,7 +116,7 @@ class UniqueClaim(LockClaim, frozen=True, tag="lock"):
 
 
 class UniqueDemand(Demand):
-    kind = UNIQUE
+    kind, option = UNIQUE, "unique_key"
     spares_last_attempt = True
 
     def __init__(self, options: Options) -> None:
