@@ -16,7 +16,7 @@ from .keys import PER_MESSAGE, literal
 from .limits import Limit
 from .locks import Overlap
 from .policies import Action, Backoff, Jitter
-from .schema import MESSAGE_OPTIONS, NOTE, OPTIONS
+from .schema import HISTORY, MESSAGE_OPTIONS, OPTIONS
 
 #: How alike two names must be. One slip in "rate_limit" is above this, and "rate_limit_group" is below.
 _NEAR_MISS = 0.88
@@ -31,7 +31,7 @@ def prepare_for_sending(options: dict[str, Any], other_options: Collection[str])
     """
     if not any(map(_may_concern_guards, options)):
         return
-    if NOTE in options or "retries" in options:
+    if HISTORY in options or "retries" in options:
         # A worker has had this message, so there is no sender left to mend it.
         return encode_for_sending(options)
     for each in _with_carried(options):

@@ -184,8 +184,8 @@ MESSAGE_OPTIONS = frozenset(
         "retry_until",
     }
 )
-#: The message option in which the guards keep what they must remember of a message. Its value is the *note*.
-NOTE = "guards"
+#: The message option in which the guards keep what has happened to a message.
+HISTORY = "guards"
 
 #: The keywords that are not defaults of options.
 SETTINGS = {

@@ -18,7 +18,7 @@ from msgspec import Struct
 
 from .._config.errors import StoreError
 from .._config.keys import printable
-from .._config.schema import NOTE
+from .._config.schema import HISTORY
 from .._dramatiq.brokers import (
     LONGEST_DELAY,
     ack_all,
@@ -28,7 +28,7 @@ from .._dramatiq.brokers import (
     resend,
     resend_all,
 )
-from .._dramatiq.note import Note, note_of, with_note
+from .._dramatiq.history import History, history_of, with_history
 from .._lines.claims import broker_prefix
 from .._lines.placement import Placement
 from .._store import Request
@@ -108,21 +108,21 @@ class Copies(Background):
     def keeps(self, message: MessageProxy, consumer: Consumer) -> bool:
         """Called by a consumer's thread with every message that it receives."""
         options = message.options
-        if NOTE not in options:
+        if HISTORY not in options:
             return False
-        note = note_of(options)
+        history = history_of(options)
         # Format 1 had no copies, but a message that it left in a delay queue is one whose waiter the store lacks.
-        is_old_waiter = note.get("v") == 1 and "ticket" in note and "eta" in options
-        if "id" not in note or not ("copy_of" in note or is_old_waiter):
+        is_old_waiter = history.get("v") == 1 and "ticket" in history and "eta" in options
+        if "id" not in history or not ("copy_of" in history or is_old_waiter):
             return False
         kept = _Kept(message, consumer)
-        earlier = self._kept.setdefault(note["id"], kept)
+        earlier = self._kept.setdefault(history["id"], kept)
         if earlier is kept and (options.get("eta", 0) <= _now() or nears_delivery_limit(consumer)):
-            self._overdue.add(note["id"])
+            self._overdue.add(history["id"])
         elif earlier is not kept and not _is_redelivery(message, earlier.message):
             # One copy is enough.
             consumer.ack(message)
-        self.ask_about(note["id"])
+        self.ask_about(history["id"])
         return True
 
     def let_go(self, consumer: Consumer) -> None:
@@ -191,7 +191,7 @@ class Copies(Background):
         if not (origins or discarded):
             return
         try:
-            copies = [Copy(note_of(self._kept[each].message.options).get("copy_of", each), each) for each in origins]
+            copies = [Copy(history_of(self._kept[each].message.options).get("copy_of", each), each) for each in origins]
             fates = self._store.run("keep", Keep(*self._broker_names, copies, discarded), _Fates).fates
             del self._discarded[: len(discarded)]
             by_fate = defaultdict[str, list[str]](list)
@@ -225,22 +225,22 @@ class Copies(Background):
             self._spent_early.pop(origin, None)
         self._discarded += origins
 
-    def _as_sent(self, origin: str) -> tuple[Message[Any], Note]:
+    def _as_sent(self, origin: str) -> tuple[Message[Any], History]:
         kept = self._kept[origin].message
         message = kept.copy(queue_name=q_name(kept.queue_name))
         message.options.pop("eta", None)
-        return message, note_of(message.options).copy()
+        return message, history_of(message.options).copy()
 
     def _send_on(self, origin: str) -> None:
-        message, note = self._as_sent(origin)
-        is_copy = note.pop("copy_of", None) is not None
+        message, history = self._as_sent(origin)
+        is_copy = history.pop("copy_of", None) is not None
         # It will have a new waiter and a new copy.
-        note.pop("id", None)
-        delay = max(note.pop("wakes_at", 0) - _now(), 0)
-        if delay and "ticket" in note:
+        history.pop("id", None)
+        delay = max(history.pop("wakes_at", 0) - _now(), 0)
+        if delay and "ticket" in history:
             # It has a place to keep in an order, which it can do only in the store.
-            note["remaining"], delay = delay, 0
-        resend(self._broker, with_note(message, note), delay)
+            history["remaining"], delay = delay, 0
+        resend(self._broker, with_history(message, history), delay)
         if is_copy:
             # Should the acknowledgement fail, the store must not have it sent again.
             self._discarded.append(origin)
@@ -263,10 +263,10 @@ class Copies(Background):
         self._acknowledge(old.values())
 
     def _renewal(self, origin: str, wait: int | None) -> tuple[Message[Any], int]:
-        message, note = self._as_sent(origin)
+        message, history = self._as_sent(origin)
         if wait is None:
             # With no better estimate, what has waited long will wait about as long again.
-            wait = note["wakes_at"] - _now() if "wakes_at" in note else (_now() - message.message_timestamp) // 2
+            wait = history["wakes_at"] - _now() if "wakes_at" in history else (_now() - message.message_timestamp) // 2
         return message, delay_of_copy(self._broker, message.queue_name, wait)
 
     def _renew_delays(self) -> None:

@@ -45,8 +45,8 @@ def split_key(key: str) -> tuple[Kind | None, str]:
     return KINDS.get(kind), name
 
 
-class Demand:
-    """One guard's part in one actor: it reads the actor's options once, and then gives each message's claims."""
+class ActorGuard:
+    """One guard on one actor: it reads the actor's options once, and then gives each message's claims."""
 
     kind: Kind
     #: The actor option that turns it on.

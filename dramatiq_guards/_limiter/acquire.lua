@@ -16,14 +16,14 @@ local function ready_at(claim)
     local callers = require('callers')
     if input.ticket then ahead = callers.reserved_before(claim, input.ticket) else ahead = callers.reserved(key) end
   end
-  return claims.steered(key, rate.room_at(claim, ahead))
+  return claims.time_to_try(key, rate.room_at(claim, ahead))
 end
 
 local function take()
-  local grant, starter, has_new_state = {now = now}, {warm_up = not input.ticket and request.warm_up}, false
+  local grant, run, has_new_state = {now = now}, {warm_up = not input.ticket and request.warm_up}, false
   for _, claim in ipairs(input.claims) do
     has_new_state = has_new_state or not states.of(claim.key).swept
-    rate.take(claim, starter, grant)
+    rate.take(claim, run, grant)
   end
   -- There may be no worker to sweep idle states, so whoever adds one removes a few.
   if has_new_state then require('sweep')(2 * #input.claims) end

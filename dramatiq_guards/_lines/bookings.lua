@@ -29,7 +29,7 @@ end
 
 -- When a claim has room beside what is kept for others.
 function bookings.room_at(claim, ahead)
-  return claims.steered(claim.key, claims.kind_of(claim).room_at(claim, ahead))
+  return claims.time_to_try(claim.key, claims.kind_of(claim).room_at(claim, ahead))
 end
 
 -- No time brings room for more than a quota holds. The booking's end wakes the line.

@@ -1,10 +1,10 @@
 -- What all kinds of claim have in common. A kind is a module with these functions:
 --   ready_at(claim, state)       the first time at which it could be taken
---   take(claim, starter, grant)  takes it, and adds to the grant what the worker must know
+--   take(claim, run, grant)  takes it, and adds to the grant what the worker must know
 --   room_at(claim, ahead)        for a quota or a lock, when it has room beside what is kept for others
 --   spacing(claim)               for a quota or a lock, the time that one waiter stands for, for estimates
 --
--- A `starter` has the run's `token`, and the message's `time_limit`, `tenant` and `warm_up`.
+-- A `run` has the run's `token`, and the message's `time_limit`, `tenant` and `warm_up`.
 local request = require('request')
 local states = require('states')
 
@@ -20,7 +20,7 @@ function claims.kind_of(claim)
 end
 
 -- When to try a key that has room at `at`. A pause makes that later, and the end of an override may make it sooner.
-function claims.steered(key, at)
+function claims.time_to_try(key, at)
   if request.has_overrides() then
     local imposed = require('overrides').on(key)
     at = math.max(math.min(at, imposed.ends or at), imposed.paused or 0)
@@ -29,16 +29,16 @@ function claims.steered(key, at)
 end
 
 function claims.paused_until(key)
-  return claims.steered(key, 0)
+  return claims.time_to_try(key, 0)
 end
 
 function claims.ready_at(claim)
-  return claims.steered(claim.key, claims.kind_of(claim).ready_at(claim, states.of(claim.key)))
+  return claims.time_to_try(claim.key, claims.kind_of(claim).ready_at(claim, states.of(claim.key)))
 end
 
-function claims.take(all, starter)
+function claims.take(all, run)
   local grant = {now = request.now}
-  for _, claim in ipairs(all) do claims.kind_of(claim).take(claim, starter, grant) end
+  for _, claim in ipairs(all) do claims.kind_of(claim).take(claim, run, grant) end
   return grant
 end
 

@@ -26,13 +26,13 @@ end
 -- Takes the claims, and charges the tenant's turn at each but those that it has `won` and paid for already.
 function grants.take(waiter, needs, token, won, warm_up)
   for _, claim in ipairs(needs.claims) do
-    if not won[claim.key] and turns.charge(claim.key, ranks.band_at(claim.key, needs), needs, cost_of(claim)) then
+    if not won[claim.key] and turns.charge(claim.key, ranks.priority_at(claim.key, needs), needs, cost_of(claim)) then
       groups.after_turn(claim.key, waiter, needs)
     end
   end
-  local starter = {token = token, time_limit = needs.time_limit, tenant = needs.tenant, warm_up = warm_up}
-  starter.message, starter.actor = waiter.id, needs.actor
-  local grant = claims.take(needs.claims, starter)
+  local run = {token = token, time_limit = needs.time_limit, tenant = needs.tenant, warm_up = warm_up}
+  run.message, run.actor = waiter.id, needs.actor
+  local grant = claims.take(needs.claims, run)
   waiter.grant = {receipts = grant.receipts}
   return grant
 end

@@ -1,11 +1,11 @@
 -- Waiters stand in lanes, lanes in groups, and groups in lines.
 --
 -- A lane is the waiters that differ only in their costs and their own locks. The sorted set `lane:<name>` has them,
--- oldest first, and only the first is ever looked at. A lane's record has its `size`, its `group` and its `seat` there.
+-- oldest first, and only the first is ever looked at. A lane's record has its `size` and its `group`.
 --
 -- A group is named by keys that all its lanes need, so it can move between their lines as one. It ranks its lanes in
 -- `group:<name>`, by the turns at the key where it formed. Its record has its `keys`, the one that it `formed_at`, its
--- `address`, its `size` in waiters, the key that it stands `at`, and its `seat` in that line.
+-- `address`, its `size` in waiters, and the key that it stands `at`.
 --
 -- A waiter that waits for a key that is not among its lane's stands alone in that key's line.
 local lines = require('lines')
@@ -22,12 +22,12 @@ local GROUP, ALONE = 'g', 'w'
 local first_waiters = {}
 
 local function line_of(key, address)
-  return {name = lines.name_of(key), address = address, key = key, band_key = key}
+  return {name = lines.name_of(key), address = address, key = key, priority_key = key}
 end
 
 local function lanes_of(group)
   local name = prefix .. 'group:' .. group.name
-  return {name = name, address = '', key = group.formed_at, band_key = group.keys[#group.keys]}
+  return {name = name, address = '', key = group.formed_at, priority_key = group.keys[#group.keys]}
 end
 
 function groups.first_in(lane)
@@ -58,7 +58,7 @@ end
 -- goes by another key's turns does not learn of that, and hides its other tenants behind this one. So its first lane is
 -- placed again, and goes to a second group of the same keys, which forms here.
 function groups.after_turn(key, waiter, needs)
-  local other, its_waiter = rankings.reseat_one(line_of(key, needs.address), waiter, open_group_or_waiter)
+  local other, its_waiter = rankings.put_one_again(line_of(key, needs.address), waiter, open_group_or_waiter)
   if other and (other.formed_at or key) ~= key then
     timers.advance(needs.address, timers.WAITER .. its_waiter.name, now)
   end
@@ -75,13 +75,13 @@ local function resize(group, change)
   records.count(records.BY_KEY, group.at, change)
 end
 
-local function enter_line(key, address, occupant, marked_name, waiter)
+local function enter_line(key, address, item, marked_name, waiter)
   lines.addresses(key)[address] = true
-  return rankings.seat(line_of(key, address), occupant, marked_name, waiter)
+  return rankings.put(line_of(key, address), item, marked_name, waiter)
 end
 
-local function leave_line(key, address, occupant)
-  rankings.remove(line_of(key, address), occupant)
+local function leave_line(key, address, item)
+  rankings.remove(line_of(key, address), item)
   lines.wake_line(key)
 end
 
@@ -141,7 +141,7 @@ function groups.stand(waiter, needs, keys, key, at, is_front)
     records.edit(lane).group = name
     resize(group, lane.size)
   end
-  rankings.seat(lanes_of(group), lane, lane.name, waiter)
+  rankings.put(lanes_of(group), lane, lane.name, waiter)
   local front = group.size == lane.size and waiter or rankings.front(lanes_of(group), open_lane)
   if front == waiter and group.at ~= key then
     if group.at then leave_line(group.at, group.address, group) end
@@ -149,8 +149,8 @@ function groups.stand(waiter, needs, keys, key, at, is_front)
     records.count(records.BY_KEY, key, group.size)
     records.edit(group).at = key
   end
-  local has_new_seat = enter_line(group.at, group.address, group, GROUP .. name, front)
-  if front == waiter or has_new_seat then
+  local has_moved = enter_line(group.at, group.address, group, GROUP .. name, front)
+  if front == waiter or has_moved then
     timers.advance(group.address, timers.LINE .. group.at, front == waiter and at or now)
   end
 end

@@ -23,15 +23,16 @@ local function ready_for(claim, waiter, needs)
   return lines.booking(claim.key) and require('bookings').ready_at(claim, waiter, needs) or claims.ready_at(claim)
 end
 
--- A waiter that has had its turn gives way only to a better priority.
+-- By the same ranks as rankings.lua sorts by. A waiter that has had its turn gives way only to a better priority.
 local function goes_first(other, waiter, key, has_had_turn)
   local its_needs, needs = records.needs_of(other), records.needs_of(waiter)
-  local its_band, band = ranks.band_at(key, its_needs), ranks.band_at(key, needs)
-  if its_band ~= band or has_had_turn then return its_band < band end
+  local its_priority, priority = ranks.priority_at(key, its_needs), ranks.priority_at(key, needs)
+  if its_priority ~= priority or has_had_turn then return its_priority < priority end
   local its_tenant, tenant = ranks.tenant_at(key, its_needs), ranks.tenant_at(key, needs)
   if its_tenant == tenant then return other.ticket < waiter.ticket end
-  turns.begin(key, band)
-  return turns.of(key, band, its_tenant) .. ranks.ticket(other) < turns.of(key, band, tenant) .. ranks.ticket(waiter)
+  turns.begin(key, priority)
+  local its_turn, turn = turns.of(key, priority, its_tenant), turns.of(key, priority, tenant)
+  return its_turn .. ranks.ticket(other) < turn .. ranks.ticket(waiter)
 end
 
 -- Until when the waiter must give way in the claim's line. Any change at the line's front wakes it sooner.
@@ -109,9 +110,9 @@ function obstacles.all(waiter, needs, won)
   for _, claim in ipairs(needs.claims) do
     local at = won[claim.key] and claims.ready_at(claim) or ready_for(claim, waiter, needs)
     if at > now or (not won[claim.key] and (claim.key == lane_key or has_others_ahead(claim, waiter, needs))) then
-      local obstacle = {claim = claim, at = at, weight = claim.kind == 'lock' and 2 * NEVER or at}
-      if claim.kind == 'threads' then obstacle.weight = 0 end
-      table.insert(found, found[1] and found[1].weight >= obstacle.weight and #found + 1 or 1, obstacle)
+      local obstacle = {claim = claim, at = at, importance = claim.kind == 'lock' and 2 * NEVER or at}
+      if claim.kind == 'threads' then obstacle.importance = 0 end
+      table.insert(found, found[1] and found[1].importance >= obstacle.importance and #found + 1 or 1, obstacle)
     end
   end
   return found

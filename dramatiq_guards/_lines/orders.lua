@@ -22,7 +22,7 @@ local function member_of(waiter, needs)
 end
 
 local function name_in(rank)
-  return string.sub(rank, ranks.BAND + ranks.TICKET + 1)
+  return string.sub(rank, ranks.PRIORITY + ranks.TICKET + 1)
 end
 
 -- By address, the first rank in one order. It removes an entry that has no waiter, which would stop the lock for good.
@@ -31,7 +31,7 @@ local function firsts_in(key, needs)
   local firsts = lines.firsts(ORDER .. key, tenant_of(needs))
   for address, rank in pairs(firsts) do
     local waiter = records.waiters.get(name_in(rank))
-    if not (waiter and ranks.ticket(waiter) .. waiter.name == string.sub(rank, ranks.BAND + 1)) then
+    if not (waiter and ranks.ticket(waiter) .. waiter.name == string.sub(rank, ranks.PRIORITY + 1)) then
       redis.call('ZREM', ORDER .. key, tenant_of(needs) .. address .. '\t' .. rank)
       return firsts_in(key, needs)
     end

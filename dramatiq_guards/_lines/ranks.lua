@@ -1,23 +1,24 @@
 -- What waiters are sorted by. Each part is text of one length, so that sorted sets can hold several in one member.
---   band    the priority. At a circuit, messages that have failed come after all that have not
---   turn    the tenant's tag (see turns.lua), and a mark that puts a newcomer ahead of others with that tag
---   ticket  the age: hundredths of a millisecond from the start of 2025, and different for each waiter
+-- So these texts are part of the stored format. records.py has them too, for operators.
+--   priority  lower goes first. At a circuit, messages that have failed come after all that have not
+--   turn      the tenant's tag (see turns.lua), and a mark that puts a newcomer ahead of others with that tag
+--   ticket    the age: hundredths of a millisecond from the start of 2025, and different for each waiter
 local request = require('request')
 
-local ranks = {BAND = 11, TURN = 17, TICKET = 15, TENANT = 9}
+local ranks = {PRIORITY = 11, TURN = 17, TICKET = 15, TENANT = 9}
 local TICKET_EPOCH = 1735689600000
 local TICKET = request.prefix .. 'ticket'
 local last_ticket
 -- Formatting a number is slow, and a script meets the same few again and again.
 local priority_texts, ticket_texts = {}, {}
 
-function ranks.band(priority, has_failed)
+function ranks.priority(priority, has_failed)
   priority_texts[priority] = priority_texts[priority] or string.format('%010.0f', priority + 2 ^ 31)
   return (has_failed and '1' or '0') .. priority_texts[priority]
 end
 
-function ranks.band_at(key, needs)
-  return ranks.band(needs.priority, needs.failed and string.find(key, '^circuit:'))
+function ranks.priority_at(key, needs)
+  return ranks.priority(needs.priority, needs.failed and string.find(key, '^circuit:'))
 end
 
 function ranks.tenant(name)
@@ -38,7 +39,7 @@ end
 
 -- By priority and age alone. It never changes while the waiter waits, and no two waiters have the same.
 function ranks.without_turn(waiter, needs)
-  return ranks.band(needs.ordered and 0 or needs.priority) .. ranks.ticket(waiter) .. waiter.name
+  return ranks.priority(needs.ordered and 0 or needs.priority) .. ranks.ticket(waiter) .. waiter.name
 end
 
 function ranks.ticket_at(time)

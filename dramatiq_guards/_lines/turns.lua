@@ -1,11 +1,11 @@
--- Turns between the tenants of one band at a key, by start-time fair queueing.
+-- Turns between the tenants of one priority at a key, by start-time fair queueing.
 --
 -- A start moves its tenant's tag forward by its cost over its weight, and the lowest tag goes first.
 -- The clock is the tag of the last start. A tenant whose tag is behind the clock is a newcomer, so an idle
 -- tenant saves nothing. A newcomer gets the entry tag, and goes ahead of the others with that tag.
 --
--- The sorted set `turns:<band>:<key>` has the clock, the entry tag and the tenants' tags. It exists only once
--- two tenants have met in the band.
+-- The sorted set `turns:<priority>:<key>` has the clock, the entry tag and the tenants' tags. It exists only once
+-- two tenants have met at that priority.
 local ranks = require('ranks')
 local request = require('request')
 local states = require('states')
@@ -29,8 +29,8 @@ local function tag_of(turn)
   return tonumber(string.sub(turn, 3, 16) .. 'e' .. string.sub(turn, 1, 2))
 end
 
-local function round_of(key, band)
-  local name = request.line_prefix .. 'turns:' .. band .. ':' .. key
+local function round_of(key, priority)
+  local name = request.line_prefix .. 'turns:' .. priority .. ':' .. key
   if not rounds[name] then
     local scores = redis.call('ZMSCORE', name, CLOCK, ENTRY)
     rounds[name] = {name = name, clock = tonumber(scores[1]), entry = tonumber(scores[2]) or 0, turns = {}}
@@ -44,8 +44,8 @@ local function move_clock(round, tag)
   redis.call('ZADD', round.name, tag, CLOCK)
 end
 
-function turns.begin(key, band)
-  local round = round_of(key, band)
+function turns.begin(key, priority)
+  local round = round_of(key, priority)
   if round.clock then return end
   move_clock(round, FIRST_TAG)
   -- The tenant that started last is no newcomer.
@@ -64,8 +64,8 @@ local function look_up(round, tenant, known)
 end
 
 -- The tenant's next turn. `known` is one that it was given before: if the tags were lost, they go on from there.
-function turns.of(key, band, tenant, known)
-  local round = round_of(key, band)
+function turns.of(key, priority, tenant, known)
+  local round = round_of(key, priority)
   if not round.clock then return FIRST_TURN end
   if not round.turns[tenant] then
     local turn = look_up(round, tenant, known)
@@ -75,11 +75,11 @@ function turns.of(key, band, tenant, known)
 end
 
 -- Charges a start to its tenant. Returns whether tenants take turns here.
-function turns.charge(key, band, needs, cost)
-  local round = round_of(key, band)
+function turns.charge(key, priority, needs, cost)
+  local round = round_of(key, priority)
   if not round.clock then return false end
   local tenant = ranks.tenant_at(key, needs)
-  local turn = turns.of(key, band, tenant)
+  local turn = turns.of(key, priority, tenant)
   move_clock(round, tag_of(turn))
   -- The tag is rounded as a turn has it. It must still move, or a tenant with tiny costs would keep its turn.
   local next_turn = turn_of(round.clock + math.max(cost / needs.weight, round.clock * SMALLEST_STEP), REGULAR)

@@ -9,7 +9,7 @@ from dramatiq import Message
 from msgspec import Struct
 
 from .._config.keys import printable
-from .._dramatiq.note import decoded
+from .._dramatiq.history import decoded
 from .._lines.claims import Needs, Route, StoredNeeds, stored
 from .._lines.placement import Placement
 

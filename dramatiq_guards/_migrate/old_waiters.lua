@@ -61,9 +61,9 @@ end
 local function leave_second_format(key, address, priority)
   local part, turns = address .. ':' .. key, V2 .. 'turns:'
   redis.call('SADD', old_waiters.KEYS, V2 .. 'line:' .. part, V2 .. 'seats:' .. part, V2 .. 'lock-seats:' .. part)
-  redis.call('SADD', old_waiters.KEYS, V2 .. 'lines:' .. key, turns .. ranks.band(priority) .. ':' .. key)
+  redis.call('SADD', old_waiters.KEYS, V2 .. 'lines:' .. key, turns .. ranks.priority(priority) .. ':' .. key)
   if string.find(key, '^circuit:') then
-    redis.call('SADD', old_waiters.KEYS, turns .. ranks.band(priority, true) .. ':' .. key)
+    redis.call('SADD', old_waiters.KEYS, turns .. ranks.priority(priority, true) .. ':' .. key)
   end
 end
 

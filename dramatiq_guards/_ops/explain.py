@@ -79,7 +79,7 @@ def explain(gate: Gate) -> Explanation:
     actors = {}
     for plan in plans:
         options = plan.options
-        on = {guard.option for guard in gate.planner.guards if options.is_on(guard.option)}
+        on = {guard.option for guard in gate.planner.installed if options.is_on(guard.option)}
         in_force = {*on, *ATTEMPT_OPTIONS, *ORDER_OPTIONS, *(name for option in on for name in details_of(option))}
         if on or options.given:
             actors[plan.actor.actor_name] = {

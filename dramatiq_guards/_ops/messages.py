@@ -10,7 +10,7 @@ from dramatiq import Message
 from .._config import values
 from .._config.errors import ConfigurationError
 from .._config.keys import UUID_TEXT, one_line, printable
-from .._dramatiq.note import decoded, note_of
+from .._dramatiq.history import decoded, history_of
 from .forecast import Forecast
 from .keys import kind_of, name_of
 from .operator import Operator
@@ -148,4 +148,4 @@ def _earlier(operator: Operator, waiter: Waiter) -> list[Waiter]:
 def _last_exception(message: Message[Any]) -> str | None:
     # A message may have failed before its actor had guards.
     traceback = str(message.options.get("traceback") or "").strip()
-    return one_line(note_of(message.options).get("error") or traceback.rpartition("\n")[2][:300]) or None
+    return one_line(history_of(message.options).get("error") or traceback.rpartition("\n")[2][:300]) or None

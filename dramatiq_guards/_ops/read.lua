@@ -30,12 +30,12 @@ end
 
 -- What is used under a rule. A counter has the fields of its last rule, so it can stand for that rule.
 local function quota_of(key, rule, counter, with_starts)
-  local meter = rate.meter_of(counter)
+  local algorithm = rate.algorithm_of(counter)
   return {
-    id = string.match(rule.id, '^[^/]*'), used = meter.used(key, rule, counter),
+    id = string.match(rule.id, '^[^/]*'), used = algorithm.used(key, rule, counter),
     count = rule.count, period = rule.period, burst = counter.burst, time = counter.time, latest = counter.amount,
     starts = with_starts and counter.logged and starts_of(key, rule) or nil,
-    resets_in = counter.resets and meter.next_reset(counter) - now,
+    resets_in = counter.resets and algorithm.next_reset(counter) - now,
     original = (rule.count ~= counter.count or rule.period ~= counter.period)
       and {counter.count, counter.period} or nil,
   }
@@ -58,18 +58,18 @@ local function add_quotas(row, state, with_starts)
   row.observed = state.observed and require('observed').of(key)
 end
 
--- The first occupants of a ranking (see rankings.lua), and how many each stands for if there are more.
-local function occupants(name, most)
-  local SEAT_LENGTH = ranks.BAND + ranks.TENANT + ranks.TICKET
+-- The first items of a ranking (see rankings.lua), and how many each stands for if there are more.
+local function items(name, most)
+  local SEAT_LENGTH = ranks.PRIORITY + ranks.TENANT + ranks.TICKET
   local members, found = redis.call('ZRANGE', name, '0', '3'), {}
-  -- Most lines have one occupant.
+  -- Most lines have one item.
   if #members == 3 then return {string.sub(members[3], string.find(members[3], '\n') + SEAT_LENGTH + 1)}, 1 end
   local count = redis.call('ZCARD', name)
   for address in pairs(require('lines').firsts(name, '')) do
     count = count - 2 * redis.call('ZLEXCOUNT', name, '[' .. address .. '\t', '(' .. address .. '\n')
     members = redis.call('ZRANGEBYLEX', name, '[' .. address .. '\n', '(' .. address .. '\v', 'LIMIT', '0', 2 * most)
     for _, member in ipairs(members) do
-      local is_pointer = string.byte(member, #address + ranks.BAND + ranks.TENANT + 2) == string.byte('!')
+      local is_pointer = string.byte(member, #address + ranks.PRIORITY + ranks.TENANT + 2) == string.byte('!')
       if not is_pointer then found[#found + 1] = string.sub(member, #address + SEAT_LENGTH + 2) end
     end
   end
@@ -79,24 +79,24 @@ end
 -- The first waiters of some lanes in the key's line, and some that wait alone. Each comes with the size of its lane,
 -- and with how many lanes it stands for.
 local function fronts_of(key)
-  local fronts, standing, per_occupant = {}, occupants(prefix .. 'line:' .. key, input.most_lanes)
+  local fronts, standing, per_item = {}, items(prefix .. 'line:' .. key, input.most_lanes)
   for _, marked_name in ipairs(standing) do
     local name = string.sub(marked_name, 2)
     if string.sub(marked_name, 1, 1) == 'w' then
-      fronts[#fronts + 1] = {name, 1, per_occupant}
+      fronts[#fronts + 1] = {name, 1, per_item}
     else
-      local lanes, per_lane = occupants(prefix .. 'group:' .. name, math.ceil(input.most_lanes / #standing))
+      local lanes, per_lane = items(prefix .. 'group:' .. name, math.ceil(input.most_lanes / #standing))
       for _, lane in ipairs(lanes) do
         local members = prefix .. 'lane:' .. lane
-        local size = #standing * #lanes * per_occupant * per_lane > 1 and redis.call('ZCARD', members) or 0
-        fronts[#fronts + 1] = {redis.call('ZRANGE', members, '0', '0')[1] or '', size, per_occupant * per_lane}
+        local size = #standing * #lanes * per_item * per_lane > 1 and redis.call('ZCARD', members) or 0
+        fronts[#fronts + 1] = {redis.call('ZRANGE', members, '0', '0')[1] or '', size, per_item * per_lane}
       end
     end
   end
   if string.find(key, '^rate:') then return fronts end
   local member = redis.call('ZRANGE', prefix .. 'order:' .. key, '0', '0')[1]
   if member and not fronts[1] then
-    fronts[1] = {string.sub(string.match(member, '\t(.*)$'), ranks.BAND + ranks.TICKET + 1), 1, 1}
+    fronts[1] = {string.sub(string.match(member, '\t(.*)$'), ranks.PRIORITY + ranks.TICKET + 1), 1, 1}
   end
   return fronts
 end

@@ -15,6 +15,7 @@ local request = {
   lease = tonumber(lease),
   -- Redis takes text, and formatting a number is slow.
   lease_text = lease,
+  -- How much later than their start the first requests on an idle key may reach the service.
   warm_up = tonumber(warm_up),
 
   now = clock[1] * 1000 + math.floor(clock[2] / 1000),

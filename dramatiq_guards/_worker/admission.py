@@ -7,7 +7,7 @@ from .._config.errors import ConfigurationError, ScriptError, StoreError
 from .._config.events import logger
 from .._config.keys import printable
 from .._config.policies import DROP, WAIT, Action, Policy
-from .._dramatiq.note import Note, has_run
+from .._dramatiq.history import History, has_run
 from .._guards import RATE, UNIQUE, split_key
 from .._guards.rate.claim import rules_of
 from .._lines.protocol import Admission, Admit, Start
@@ -26,7 +26,7 @@ def admit(job: Job) -> Outcome | None:
     """Returns nothing once every claim is taken, and otherwise what ends this delivery."""
     if job.remaining and not (job.plan.is_ordered and job.ticket is not None):
         # A long delay goes through the broker in parts, and this was not the last (see `resend`).
-        next_message = job.next_message(Note(paid=job.has_paid), costs_attempt=False)
+        next_message = job.next_message(History(paid=job.has_paid), costs_attempt=False)
         return Release(None, next_message, job.remaining, is_release=False)
     # A taken waiter is never turned away here: the store must pass its place in line to the message that replaces it.
     if job.plan.unique and not job.taken and (key := job.plan.unique.turn_away(job.message)):
@@ -36,7 +36,7 @@ def admit(job: Job) -> Outcome | None:
         return Drop(claim.key, "collapsed")
     if failure := too_costly(job):
         return failure
-    if job.taken and outcomes.FREE_LAPSES < job.taken.waiter.lapses != job.note.get("lapses"):
+    if job.taken and outcomes.FREE_LAPSES < job.taken.waiter.lapses != job.history.get("lapses"):
         return outcomes.after_lapses(job, job.taken.waiter.lapses)
     if job.taken and not job.plan.unique and _grant_stands(job, job.taken):
         job.accept(job.taken.waiter.grant, job.taken.asked_at)
@@ -107,7 +107,7 @@ def _start_or_wait(job: Job) -> Outcome | None:
     is_new_wait = job.ticket is None and not (job.has_paid or job.is_early)
     # Only the attempts count here. The store checks the deadline, by its own clock.
     may_wait = not is_new_wait or outcomes.has_attempt_left(job)
-    wait_for = [claim.key for claim in job.claims if may_wait and job.plan.demands[claim.kind].always_waits]
+    wait_for = [claim.key for claim in job.claims if may_wait and job.plan.guards[claim.kind].always_waits]
     costs_attempt = is_new_wait and may_wait
     while not (reply := _request_admission(job, wait_for, costs_attempt)).grant:
         if reply.answer == "waiting":
@@ -153,7 +153,7 @@ def _instead_of_waiting(job: Job, reply: Admission, may_wait: bool) -> Outcome |
             logger.error("The state of %r is damaged, so its messages wait. Mend it with 'dramatiq-guards reset'.", key)
         return outcomes.postponed(job, _DAMAGE_DELAY, key)
     kinds = first_of_each_kind(reply.blocked)
-    may_wait = may_wait or any(job.plan.demands[kind].spares_last_attempt for kind in kinds)
+    may_wait = may_wait or any(job.plan.guards[kind].spares_last_attempt for kind in kinds)
     outcome = _by_policies(job, reply.blocked) or (None if may_wait else outcomes.exhausted(job, reply.blocked[0]))
     if outcome:
         job.report_blocks(reply.blocked)
@@ -177,5 +177,5 @@ def _by_policies(job: Job, blocked: Sequence[str]) -> Outcome | None:
 
 def _policy(job: Job, kind: str) -> Policy:
     """A callable's ``DROP`` spares a retry, as the constant does (see ``Plan.for_message``)."""
-    policy = job.plan.demands[kind].policy(job.message)
+    policy = job.plan.guards[kind].policy(job.message)
     return WAIT if policy is DROP and kind == RATE.name and has_run(job.options) else policy

@@ -18,9 +18,9 @@ from dramatiq.middleware import Interrupt, MiddlewareError, SkipMessage, TimeLim
 from .._config.errors import LimitExceeded, MaxAttemptsExceeded, StoreError
 from .._config.events import logger
 from .._config.headers import RetryAfter
-from .._config.schema import MESSAGE_OPTIONS, NOTE
+from .._config.schema import HISTORY, MESSAGE_OPTIONS
 from .._dramatiq.brokers import broker_errors, resend
-from .._dramatiq.note import Note, note_of, with_note
+from .._dramatiq.history import History, history_of, with_history
 from .._dramatiq.worker import wait_for_cancelled_coroutine
 from .._guards import UNIQUE
 from . import ordered
@@ -32,7 +32,7 @@ from .outcomes import Drop, Fail, GiveBack, Outcome, Release, Retried, Wait, aft
 from .plan import Plan
 from .runtime import Runtime
 
-_GUARD_OPTIONS = MESSAGE_OPTIONS | {NOTE}
+_GUARD_OPTIONS = MESSAGE_OPTIONS | {HISTORY}
 _RETRY_SECONDS = 0.25
 
 Call = Callable[..., Any]
@@ -224,7 +224,7 @@ def hand_over(broker: Broker, job: Job, outcome: Outcome) -> None:
     if isinstance(outcome, GiveBack) and job.taken:
         job.taken.give_back()
     elif isinstance(outcome, Wait):
-        message = job.next_message(Note(ticket=outcome.ticket), costs_attempt=outcome.costs_attempt)
+        message = job.next_message(History(ticket=outcome.ticket), costs_attempt=outcome.costs_attempt)
         _leave_in_store(broker, job, message, outcome.expected_wait)
     elif isinstance(outcome, Release) and ordered.keeps_place(job):
         ordered.keep_place(job, outcome.next_message, outcome.delay)
@@ -232,8 +232,10 @@ def hand_over(broker: Broker, job: Job, outcome: Outcome) -> None:
         outcome.context.run(ordered.retry_in_place, broker, job, outcome.next_message, outcome.delay)
     elif isinstance(outcome, Release):
         if _sleep_in_store(job, outcome):
-            note = note_of(outcome.next_message.options) | Note(wakes_at=int(time.time() * 1000) + outcome.delay)
-            _leave_in_store(broker, job, with_note(outcome.next_message, note), outcome.delay)
+            history = history_of(outcome.next_message.options) | History(
+                wakes_at=int(time.time() * 1000) + outcome.delay
+            )
+            _leave_in_store(broker, job, with_history(outcome.next_message, history), outcome.delay)
         else:
             _insist(job, partial(resend, broker, outcome.next_message, outcome.delay))
     elif isinstance(outcome, Retried):

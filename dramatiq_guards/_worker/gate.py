@@ -15,8 +15,8 @@ from .._config.settings import Settings
 from .._dramatiq.brokers import restore_if_resent
 from .._dramatiq.libraries import lengthen_default_lives
 from .._dramatiq.worker import check_shape, filter_worker_log, wrap_function
-from .._guards import RATE, Demand
-from .._guards.rate import RateClaims, RateDemand
+from .._guards import RATE, ActorGuard
+from .._guards.rate import RateClaims, RateGuard
 from .._lines.placement import check_store
 from .consumer import wrap_consumers
 from .delivery import Delivery, call_guarded, current, free_locks_left, is_worth_logging
@@ -38,14 +38,14 @@ class Gate(Middleware):
         self._neighbours: list[Middleware] = []
         self._has_worker = False
 
-    def configure(self, guards: Sequence[type[Demand]], settings: Settings) -> None:
+    def configure(self, installed: Sequence[type[ActorGuard]], settings: Settings) -> None:
         self.settings = settings
-        self.planner.start_over(guards, settings)
+        self.planner.start_over(installed, settings)
 
     def override(self, **values: Any) -> None:
         """For tests: settings that beat all others. With none, the real ones apply again."""
         self.settings.overrides = values
-        self.planner.start_over(self.planner.guards, self.settings)
+        self.planner.start_over(self.planner.installed, self.settings)
 
     def forget_runtime(self) -> None:
         """For tests: the next worker gets a new connection to the store, or a new in-process store."""
@@ -64,9 +64,9 @@ class Gate(Middleware):
         return likely_mistakes(self.broker, self.settings, self.plans(), self.callers_limiters)
 
     def key_patterns(self, kinds: Sequence[str]) -> set[tuple[str, KeyPattern]]:
-        demands = [demand for plan in self.plans() for kind, demand in plan.demands.items() if kind in kinds]
-        patterns = {(demand.kind.name, pattern) for demand in demands for pattern in demand.key_patterns}
-        if RATE.name in kinds and RateDemand in self.planner.guards:
+        guards = [guard for plan in self.plans() for kind, guard in plan.guards.items() if kind in kinds]
+        patterns = {(guard.kind.name, pattern) for guard in guards for pattern in guard.key_patterns}
+        if RATE.name in kinds and RateGuard in self.planner.installed:
             # Callers may use a limiter that no actor names.
             for name in {*self.settings.limiters, *self.settings.limit_variables}:
                 patterns |= {(RATE.name, each) for each in RateClaims.for_callers(name, self.settings).key_patterns}

@@ -11,11 +11,11 @@ from .._config.events import logger
 from .._config.schema import ATTEMPT_OPTIONS, ORDER_OPTIONS, GuardSettings, details_of
 from .._config.settings import LIMIT_PREFIX, VARIABLES, Environment, Settings, read_keywords
 from .._dramatiq.libraries import lengthen_default_lives
-from .._guards import Demand
-from .._guards.circuit import CircuitDemand
-from .._guards.lock import LockDemand
-from .._guards.rate import RateDemand
-from .._guards.unique import UniqueDemand
+from .._guards import ActorGuard
+from .._guards.circuit import CircuitGuard
+from .._guards.lock import LockGuard
+from .._guards.rate import RateGuard
+from .._guards.unique import UniqueGuard
 from .._store.clients import check_client, check_url
 from .gate import Gate, find_gate
 from .sending import prepare, wrap_enqueue
@@ -25,7 +25,7 @@ _warned_by: dict[str, type] = {}
 
 
 class Guard(Middleware):
-    for_actor: type[Demand]
+    for_actor: type[ActorGuard]
     option: str
 
     def __init__(self, **settings: Unpack[GuardSettings]) -> None:
@@ -83,25 +83,25 @@ class RateLimited(Guard):
       limiters: Limits by name, each shared by all the actors that name it.
     """
 
-    for_actor, option = RateDemand, RateDemand.option
+    for_actor, option = RateGuard, RateGuard.option
 
 
 class WithoutOverlapping(Guard):
     """Keeps messages with the same ``overlap_key`` from running at the same time."""
 
-    for_actor, option = LockDemand, LockDemand.option
+    for_actor, option = LockGuard, LockGuard.option
 
 
 class ThrottlesExceptions(Guard):
     """Holds messages back once ``exception_threshold`` exceptions show that a service is down."""
 
-    for_actor, option = CircuitDemand, CircuitDemand.option
+    for_actor, option = CircuitGuard, CircuitGuard.option
 
 
 class Unique(Guard):
     """Collapses the sends of one ``unique_key`` into one run, with the newest arguments."""
 
-    for_actor, option = UniqueDemand, UniqueDemand.option
+    for_actor, option = UniqueGuard, UniqueGuard.option
 
 
 def install(broker: Broker, **settings: Unpack[GuardSettings]) -> None:

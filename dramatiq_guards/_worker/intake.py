@@ -13,8 +13,8 @@ from msgspec import ValidationError
 
 from .._config.events import logger
 from .._dramatiq.brokers import resend_all
+from .._dramatiq.history import OF_ONE_WAIT, History, history_of
 from .._dramatiq.libraries import close_old_connections, needs_hooks_on_arrival, show_as_delayed
-from .._dramatiq.note import OF_ONE_WAIT, Note, note_of
 from .._lines.protocol import Join, Joined
 from .admission import too_costly
 from .job import Job
@@ -59,7 +59,7 @@ def take_in(runtime: Runtime, batch: list[MessageProxy]) -> list[MessageProxy]:
 def _plain_job(runtime: Runtime, plan: Plan, message: MessageProxy) -> Job | None:
     if plan.unique or plan.is_ordered or needs_hooks_on_arrival(message):
         return None
-    if not OF_ONE_WAIT.isdisjoint(note_of(message.options)):
+    if not OF_ONE_WAIT.isdisjoint(history_of(message.options)):
         return None
     # A job writes in its message, and a thread may yet get this one.
     job = Job(runtime, plan, MessageProxy(message.copy()))
@@ -69,7 +69,7 @@ def _plain_job(runtime: Runtime, plan: Plan, message: MessageProxy) -> Job | Non
         # A thread meets the same error, where it counts as the actor's.
         close_old_connections()
         return None
-    is_plain = all(demand.always_waits for demand in job.plan.demands.values()) and not job.plan.is_ordered
+    is_plain = all(guard.always_waits for guard in job.plan.guards.values()) and not job.plan.is_ordered
     has_attempt = has_attempt_left(job) or not job.claims
     return job if is_plain and has_attempt and not too_costly(job) else None
 
@@ -109,7 +109,7 @@ def _see_off(runtime: Runtime, joined: dict[Job, Joined]) -> None:
     if runtime.waits_in_broker:
         copies = []
         for job, reply in joined.items():
-            message = job.next_message(Note(ticket=reply.ticket or 0), costs_attempt=bool(reply.blocked))
+            message = job.next_message(History(ticket=reply.ticket or 0), costs_attempt=bool(reply.blocked))
             copies.append(job.safety_copy(message, reply.expected_wait))
         resend_all(runtime.broker, copies)
     show_as_delayed(runtime.broker, [job.message.message_id for job in joined])

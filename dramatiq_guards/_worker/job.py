@@ -17,9 +17,8 @@ from dramatiq import Message, MessageProxy
 from .._config.errors import StoreError
 from .._config.events import EventKind, GuardEvent
 from .._config.keys import one_line, printable
-from .._config.schema import NOTE
 from .._copies import delay_of_copy
-from .._dramatiq.note import FORMAT, Note, note_of, with_note
+from .._dramatiq.history import History, add_history, history_of, with_history
 from .._guards import KINDS, split_key
 from .._guards.rate.charges import Charges
 from .._lines.claims import Claim, Needs, Route, StoredNeeds, stored
@@ -66,17 +65,17 @@ class Job:
         self.actor_name, self.options = plan.actor.actor_name, (options := message.options)
         self.attempts = Attempts(plan.actor, options)
         self.charges = Charges(runtime.corrections, self.actor_name)
-        # What belongs to this wait is taken off the note, so that a later retry does not inherit it.
-        self.note = note = note_of(options)
-        if note:
-            self.ticket, self._origin = note.pop("ticket", None), note.pop("id", None)
-            self.remaining, self.has_paid = note.pop("remaining", 0), note.pop("paid", False)
-            self.is_early = note.pop("early", False)
+        # What belongs to this wait is taken off the history, so that a later retry does not inherit it.
+        self.history = history = history_of(options)
+        if history:
+            self.ticket, self._origin = history.pop("ticket", None), history.pop("id", None)
+            self.remaining, self.has_paid = history.pop("remaining", 0), history.pop("paid", False)
+            self.is_early = history.pop("early", False)
         self.taken = message if isinstance(message, TakenMessage) else None
         if self.taken:
             self.token, self.ticket, self._origin = self.taken.token, self.taken.waiter.ticket, self.taken.waiter.origin
             self.attempts.sync(self.taken.waiter.grant.now)
-            note["first_waited"] = self.taken.waiter.first_waited
+            history["first_waited"] = self.taken.waiter.first_waited
         else:
             self.token = runtime.store.new_token()
 
@@ -127,7 +126,7 @@ class Job:
     def arrival(self, *, costs_attempt: bool) -> Arrival:
         """With ``costs_attempt``, whoever takes the waiter counts one."""
         arrival = Arrival(self.id, self.origin, self.needs.name, self.ticket, deadline=self.attempts.deadline)
-        arrival.first_waited = self.note.get("first_waited")
+        arrival.first_waited = self.history.get("first_waited")
         arrival.copied = self.taken.waiter.copied if self.taken else self.runtime.waits_in_broker
         arrival.free = not (costs_attempt and self.plan.options["count_releases"])
         return arrival
@@ -139,22 +138,21 @@ class Job:
 
     def name_origin_in(self, options: dict[str, Any]) -> None:
         """After a request has failed. The store may have made the message a waiter first, and will know it by this."""
-        options[NOTE] = note_of(options) | Note(v=FORMAT, id=self.origin)
+        add_history(options, History(id=self.origin))
 
     def safety_copy(self, message: Message[Any], expected_wait: int | None) -> tuple[Message[Any], int]:
         """For the message as it will come back. Also returns the copy's delay."""
-        copy = with_note(message, note_of(message.options) | Note(id=self.origin, copy_of=self.id))
+        copy = with_history(message, history_of(message.options) | History(id=self.origin, copy_of=self.id))
         return copy, delay_of_copy(self.runtime.broker, copy.queue_name, expected_wait)
 
-    def next_message(self, note: Note, *, costs_attempt: bool) -> Message[Any]:
-        """The message as it will come back after a wait or a release, with these additions to its note."""
+    def next_message(self, history: History, *, costs_attempt: bool) -> Message[Any]:
+        """The message as it will come back after a wait or a release, with these additions to its history."""
         counted = costs_attempt and self.plan.options["count_releases"]
-        return with_note(self.message, self.note | note, attempts=self.attempts.number + counted)
+        return with_history(self.message, self.history | history, attempts=self.attempts.number + counted)
 
-    def remember(self, note: Note) -> None:
+    def remember(self, history: History) -> None:
         """Keep something for later attempts."""
-        self.note.update(note | Note(v=FORMAT))
-        self.options[NOTE] = self.note
+        self.history = add_history(self.options, self.history | history)
 
     def report(self, kind: EventKind, key: str | None = None, *, as_error: bool = False, **details: Any) -> None:
         claim_kind, name = split_key(key) if key else (None, None)
@@ -239,7 +237,7 @@ class Job:
             send_finish(self.runtime.store, finish, is_last_work=False)
 
     def _ending(self) -> Ending | None:
-        grant, circuit, error = self.grant, self.plan.circuit, self.note.get("error", "")
+        grant, circuit, error = self.grant, self.plan.circuit, self.history.get("error", "")
         if circuit and circuit.slow_run and self.ended_as != "failure" and self.run_time > circuit.slow_run:
             self.ended_as, error = "failure", "The run was slow."
             self.report("slow_run", next(claim.key for claim in self.claims if claim.counts_runs))

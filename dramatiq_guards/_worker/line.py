@@ -14,7 +14,7 @@ from .._config.errors import ScriptError, StoreError
 from .._config.events import logger
 from .._config.keys import printable
 from .._copies import Keep
-from .._dramatiq.note import decoded
+from .._dramatiq.history import decoded
 from .._dramatiq.worker import consumed_queues, is_paused
 from .._guards import UNREADABLE
 from .._lines.claims import pool_of, split_address

@@ -7,7 +7,7 @@ from dramatiq import Broker
 from .._config import values
 from .._config.settings import Settings
 from .._dramatiq.libraries import LONG_WAIT, callbacks_of, expiring_records
-from .._guards.rate import RateDemand
+from .._guards.rate import RateGuard
 from .attempts import max_retries
 from .plan import Plan
 
@@ -33,7 +33,7 @@ def likely_mistakes(broker: Broker, settings: Settings, plans: Sequence[Plan], c
 
 
 def _unused_variables(settings: Settings, plans: Sequence[Plan], callers_limiters: set[str]) -> Iterator[str]:
-    rates = [demand for plan in plans for demand in plan.demands.values() if isinstance(demand, RateDemand)]
+    rates = [guard for plan in plans for guard in plan.guards.values() if isinstance(guard, RateGuard)]
     used = {name for rate in rates for name in rate.limiter_names}
     for name, variable in settings.limit_variables.items():
         if name not in used | callers_limiters and name not in settings.limiters:
@@ -51,7 +51,7 @@ def _mistakes_of_actor(plan: Plan) -> Iterator[str]:
             f"Actor {actor.actor_name!r} has {callbacks[0]}, and a message with a callback is never "
             "collapsed or debounced. Give the callback to just the messages that need it."
         )
-    needs_attempt = any(not (each.always_drops or each.spares_last_attempt) for each in plan.demands.values())
+    needs_attempt = any(not (each.always_drops or each.spares_last_attempt) for each in plan.guards.values())
     if needs_attempt and max_retries(actor, {}) == 0 and options["count_releases"] and not plan.has_deadline:
         yield (
             f"Actor {actor.actor_name!r} has max_retries=0, so a message that has to wait is dead-lettered. "
@@ -74,7 +74,7 @@ def _expiry_before_a_probe(plan: Plan) -> Iterator[str]:
 
 
 def _longest_wait(plan: Plan) -> int:
-    if all(demand.always_drops for demand in plan.demands.values()):
+    if all(guard.always_drops for guard in plan.guards.values()):
         return 0
     until = plan.options["retry_until"]
     return min(until, LONG_WAIT) if type(until) is int else LONG_WAIT

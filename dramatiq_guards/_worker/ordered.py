@@ -11,7 +11,7 @@ from dramatiq import Broker, Message, MessageProxy
 
 from .._config.errors import StoreError
 from .._dramatiq.brokers import resend
-from .._dramatiq.note import Note, note_of, with_note
+from .._dramatiq.history import History, history_of, with_history
 from .._guards import LOCK
 from .._lines.protocol import Arrival
 from .job import Job
@@ -51,10 +51,10 @@ def send_in_order(runtime: Runtime, plan: Plan, message: Message[Any], delay: in
         job.name_origin_in(message.options)
         return False
     if runtime.waits_in_broker:
-        note = note_of(body.options) | Note(ticket=ticket)
+        history = history_of(body.options) | History(ticket=ticket)
         if delay:
-            note["wakes_at"] = job.attempts.now() + delay
-        resend(broker, *job.safety_copy(with_note(body, note), delay))
+            history["wakes_at"] = job.attempts.now() + delay
+        resend(broker, *job.safety_copy(with_history(body, history), delay))
     broker.emit_after("enqueue", message, delay)
     return True
 
@@ -66,7 +66,7 @@ def join_on_arrival(job: Job) -> Wait:
     arrival.taken_with = job.token
     ticket = job.join(arrival, job.message)
     if job.remaining:
-        job.note["wakes_at"] = job.attempts.now() + job.remaining
+        job.history["wakes_at"] = job.attempts.now() + job.remaining
     return Wait(None, ticket, None, is_release=False, costs_attempt=False)
 
 

@@ -17,7 +17,7 @@ from .._config.events import EventKind, logger
 from .._config.headers import RetryAfter
 from .._config.keys import actor_scope
 from .._config.policies import DOUBLING, WAIT, Timed, delay_of
-from .._dramatiq.note import Note, with_note
+from .._dramatiq.history import History, with_history
 from .._guards import CIRCUIT, RATE, SLEEP, split_key
 from .attempts import max_backoff, plain_retry_after, would_retry
 from .job import Job
@@ -99,16 +99,16 @@ def _kind_of(key: str) -> str:
 
 def delay_for(job: Job, policy: Timed, key: str) -> int:
     """A backoff grows with the releases of its own kind of guard."""
-    return delay_of(policy, job.note.get("releases", {}).get(_kind_of(key), 0) + 1)
+    return delay_of(policy, job.history.get("releases", {}).get(_kind_of(key), 0) + 1)
 
 
 def release(job: Job, key: str, delay: int, *, paid: bool = False, free: bool = False) -> Release | Fail:
     """With ``paid``, a wait that follows is part of this release. With ``free``, it costs no attempt."""
     if not (free or _can_release(job, delay)):
         return exhausted(job, key)
-    counts = job.note.get("releases", {})
-    note = Note(releases=counts | {_kind_of(key): counts.get(_kind_of(key), 0) + 1})
-    next_message = job.next_message(note | Note(paid=True) if paid else note, costs_attempt=not free)
+    counts = job.history.get("releases", {})
+    history = History(releases=counts | {_kind_of(key): counts.get(_kind_of(key), 0) + 1})
+    next_message = job.next_message(history | History(paid=True) if paid else history, costs_attempt=not free)
     # If the actor has put something in its arguments that cannot be sent, fail while we still can.
     next_message.encode()
     return Release(key, next_message, delay)
@@ -116,17 +116,17 @@ def release(job: Job, key: str, delay: int, *, paid: bool = False, free: bool = 
 
 def postponed(job: Job, delay: int = 0, key: str | None = None) -> Release:
     """Try again at no cost, and in the same place."""
-    note = Note(paid=job.has_paid)
+    history = History(paid=job.has_paid)
     if job.is_early:
-        note["early"] = True
+        history["early"] = True
     if not (job.taken or key):
         # The store may have made it a waiter before it failed, and will know it by this.
-        note["id"] = job.origin
+        history["id"] = job.origin
     if job.ticket is not None:
-        note["ticket"] = job.ticket
+        history["ticket"] = job.ticket
     if job.remaining:
-        note["remaining"] = job.remaining
-    return Release(key, job.next_message(note, costs_attempt=False), delay, is_release=False)
+        history["remaining"] = job.remaining
+    return Release(key, job.next_message(history, costs_attempt=False), delay, is_release=False)
 
 
 def undecided(job: Job) -> Release | GiveBack:
@@ -151,8 +151,8 @@ def after_lapses(job: Job, lapses: int) -> Release | Fail:
     delay = min(DOUBLING.delay(lapses - FREE_LAPSES), max_backoff(job.plan.actor, job.options))
     if job.attempts.used_up() or job.attempts.past_deadline(delay):
         return exhausted(job, None, cause)
-    note = job.note | Note(lapses=lapses, paid=True, ran=True)
-    return Release(key, with_note(message, note, attempts=job.attempts.number + 1), delay)
+    history = job.history | History(lapses=lapses, paid=True, ran=True)
+    return Release(key, with_history(message, history, attempts=job.attempts.number + 1), delay)
 
 
 def exhausted(job: Job, key: str | None, cause: str | None = None) -> Fail:
@@ -163,8 +163,8 @@ def exhausted(job: Job, key: str | None, cause: str | None = None) -> Fail:
     text += f", held by {kind.guard} on {name!r})." if kind else ")."
     if cause:
         text += f" {cause}"
-    elif "error" in job.note:
-        text += f" The last exception was {job.note['error']}"
+    elif "error" in job.history:
+        text += f" The last exception was {job.history['error']}"
     elif attempts.deadline is None:
         text += " A release costs an attempt: raise max_retries, or set count_releases=False."
     return Fail(key, MaxAttemptsExceeded(text))
@@ -181,7 +181,7 @@ def after_exception(job: Job, exception: BaseException) -> Outcome | None:
     """Returns nothing if the exception is for ``Retries`` to handle."""
     circuit, claim = job.plan.circuit, job.claim_of(CIRCUIT.name)
     judgement = circuit.judge(job.message, claim, exception) if circuit and claim and job.has_begun else None
-    job.remember(Note(error=f"{type(exception).__name__}: {exception}"[:300]))
+    job.remember(History(error=f"{type(exception).__name__}: {exception}"[:300]))
     if judgement is None:
         return _uncounted(job, exception)
     if judgement.action == "drop":
@@ -196,21 +196,21 @@ def after_exception(job: Job, exception: BaseException) -> Outcome | None:
 def _uncounted(job: Job, exception: BaseException) -> Fail | None:
     # Dramatiq's own limiters turn a message away like `Retry`.
     if (most := job.plan.options["max_exceptions"]) and not isinstance(exception, RateLimitExceeded):
-        job.remember(Note(exceptions=job.note.get("exceptions", 0) + 1))
-        if job.note["exceptions"] >= most:
+        job.remember(History(exceptions=job.history.get("exceptions", 0) + 1))
+        if job.history["exceptions"] >= most:
             return Fail(None, exception)
     return None
 
 
 def _counted(job: Job, key: str, backoff: Timed, exception: BaseException) -> Outcome:
     actor, now = job.plan.actor, job.attempts.now()
-    job.remember(Note(failing_since=job.note.get("failing_since", now)))
+    job.remember(History(failing_since=job.history.get("failing_since", now)))
     delay = delay_for(job, backoff, key)
     if backoff is DOUBLING:
         delay = min(delay, max_backoff(actor, job.options))
         if job.attempts.used_up():
             # Adding a circuit must lose nothing. The last attempt lasts as long as Dramatiq alone would have tried.
-            retries, time_left = plain_retry_after(actor, job.options, now - job.note["failing_since"], job.run_time)
+            retries, time_left = plain_retry_after(actor, job.options, now - job.history["failing_since"], job.run_time)
             if would_retry(actor, job.options, retries, exception):
                 return release(job, key, min(delay, time_left), paid=True, free=True)
     return release(job, key, delay, paid=True)
@@ -218,7 +218,7 @@ def _counted(job: Job, key: str, backoff: Timed, exception: BaseException) -> Ou
 
 def retry_later(job: Job, retry: RetryAfter | LimitExceeded) -> Outcome:
     """Release the message for as long as it asks. ``RetryAfter`` also pauses its limits."""
-    job.remember(Note(ran=True))
+    job.remember(History(ran=True))
     if isinstance(retry, LimitExceeded):
         return release(job, RATE.key(retry.key), retry.delay)
     keys, is_paused = job.charges.pause(retry)

@@ -14,12 +14,12 @@ from .._config.policies import DROP
 from .._config.schema import ATTEMPT_OPTIONS, MESSAGE_OPTIONS, ORDER_OPTIONS, deadline
 from .._config.settings import Options, Settings
 from .._config.values import PRIORITY_BOUND, priority, weight
+from .._dramatiq.history import has_run, history_of
 from .._dramatiq.libraries import time_limit_of
-from .._dramatiq.note import has_run, note_of
-from .._guards import Demand
-from .._guards.circuit import CircuitDemand
+from .._guards import ActorGuard
+from .._guards.circuit import CircuitGuard
 from .._guards.rate.claim import RateClaim
-from .._guards.unique import UniqueDemand
+from .._guards.unique import UniqueGuard
 from .._lines.claims import Claim, Needs, Route
 
 
@@ -27,22 +27,22 @@ class Plan:
     def __init__(
         self,
         actor: Actor[..., Any],
-        guards: Sequence[type[Demand]],
+        installed: Sequence[type[ActorGuard]],
         settings: Settings,
         parameters: Parameters | None = None,
         message_options: Mapping[str, Any] = {},
     ) -> None:
-        self.actor, self._guards = actor, guards
+        self.actor, self._installed = actor, installed
         parameters = parameters or Parameters(actor.actor_name, actor.fn)
         self.options = options = Options(actor, parameters, settings, message_options)
         for name in options.given.keys() - actor.broker.actor_options:
             raise ConfigurationError(f"{options.where(name)} needs its guard. Add it with install(broker).")
-        demands = [guard(options) for guard in guards if options.is_on(guard.option)]
+        guards = [guard(options) for guard in installed if options.is_on(guard.option)]
         self.enabled: bool = settings["enabled"]
         # A default from the settings is only for actors that have a guard.
-        has_line = self.enabled and bool(demands or actor.options.get("fair_key"))
+        has_line = self.enabled and bool(guards or actor.options.get("fair_key"))
         self.is_fair = has_line and options.is_on("fair_key")
-        if not (demands or "fair_key" in actor.options or any(guard.option in actor.options for guard in guards)):
+        if not (guards or "fair_key" in actor.options or any(guard.option in actor.options for guard in installed)):
             for name in ORDER_OPTIONS & options.given.keys() & actor.options.keys():
                 raise ConfigurationError(
                     f"{options.where(name)} orders a line, but the actor has no guard to wait for. "
@@ -57,15 +57,15 @@ class Plan:
             self._fair_key = options.compiled("fair_key", partial(options.key, "fair_key"))
         self.is_ordered = self.enabled and options.is_on("overlap_key") and options["overlap_ordered"]
         self._retry_until = options.reader("retry_until", lambda value: None if value is None else deadline(value))
-        self.demands = {demand.kind.name: demand for demand in demands if self.enabled}
-        self.unique = next((each for each in self.demands.values() if isinstance(each, UniqueDemand)), None)
-        self.circuit = next((each for each in self.demands.values() if isinstance(each, CircuitDemand)), None)
+        self.guards = {guard.kind.name: guard for guard in guards if self.enabled}
+        self.unique = next((each for each in self.guards.values() if isinstance(each, UniqueGuard)), None)
+        self.circuit = next((each for each in self.guards.values() if isinstance(each, CircuitGuard)), None)
         #: Whether a message may hold a lock, or a circuit's probe.
-        self.may_hold = bool(self.demands.keys() - {RateClaim.kind})
+        self.may_hold = bool(self.guards.keys() - {RateClaim.kind})
         self._drops_at_quota = options["rate_limit_release"] is DROP
-        self.guarded = self.enabled and bool(demands or self.is_fair or ATTEMPT_OPTIONS & options.given.keys())
+        self.guarded = self.enabled and bool(guards or self.is_fair or ATTEMPT_OPTIONS & options.given.keys())
         self._time_limit = time_limit_of(actor)
-        declared = [(demand.kind, pattern) for demand in demands for pattern in demand.declared]
+        declared = [(guard.kind, pattern) for guard in guards for pattern in guard.declared]
         #: The keys that all its messages need.
         self._fixed = {kind.key(pattern.start) for kind, pattern in declared if not pattern.open_ended}
         self.has_deadline = self.guarded and options.is_on("retry_until")
@@ -80,10 +80,10 @@ class Plan:
     def _with(self, message_options: Mapping[str, Any]) -> "Plan":
         if not self.enabled:
             return self
-        return Plan(self.actor, self._guards, self.options.settings, self.options.parameters, message_options)
+        return Plan(self.actor, self._installed, self.options.settings, self.options.parameters, message_options)
 
     def claims(self, message: MessageProxy) -> list[Claim]:
-        return [claim for demand in self.demands.values() for claim in demand.claims(message)]
+        return [claim for guard in self.guards.values() for claim in guard.claims(message)]
 
     def time_limit_of(self, options: Mapping[str, Any]) -> int:
         return time_limit_of(self.actor, options["time_limit"]) if "time_limit" in options else self._time_limit
@@ -114,7 +114,7 @@ class Plan:
         until = self._retry_until(message) if self.has_deadline else None
         if isinstance(until, datetime):
             return int(until.timestamp() * 1000)
-        return until and note_of(message.options).get("first_due", message.message_timestamp) + until
+        return until and history_of(message.options).get("first_due", message.message_timestamp) + until
 
 
 class Planner:
@@ -122,14 +122,14 @@ class Planner:
 
     has_fair_actor = False
 
-    def start_over(self, guards: Sequence[type[Demand]], settings: Settings) -> None:
-        self.guards, self._settings = guards, settings
+    def start_over(self, installed: Sequence[type[ActorGuard]], settings: Settings) -> None:
+        self.installed, self._settings = installed, settings
         self._plans: dict[str, Plan] = {}
 
     def plan_for(self, actor: Actor[..., Any]) -> Plan:
         plan = self._plans.get(actor.actor_name)
         if plan is None or plan.actor is not actor:
-            plan = self._plans[actor.actor_name] = Plan(actor, self.guards, self._settings)
+            plan = self._plans[actor.actor_name] = Plan(actor, self.installed, self._settings)
             self.has_fair_actor |= plan.is_fair
         return plan
 

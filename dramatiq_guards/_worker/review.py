@@ -14,8 +14,8 @@ from msgspec import Raw, Struct
 
 from .._config.errors import StoreError
 from .._config.events import logger
+from .._dramatiq.history import decoded
 from .._dramatiq.libraries import close_old_connections
-from .._dramatiq.note import decoded
 from .._guards.rate.claim import rules_of
 from .._lines.claims import Needs, Route, stored
 from .._lines.placement import Placement

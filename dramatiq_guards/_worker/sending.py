@@ -11,9 +11,9 @@ from typing import Any
 from dramatiq import Broker, Message, MessageProxy
 
 from .._config.message_options import encode_for_sending, prepare_for_sending
-from .._config.schema import MESSAGE_OPTIONS, NOTE
+from .._config.schema import HISTORY, MESSAGE_OPTIONS
 from .._dramatiq.brokers import is_resending
-from .._dramatiq.note import FORMAT, Note, note_of
+from .._dramatiq.history import History, add_history
 from .._dramatiq.worker import is_consumer_thread, is_worker_thread
 from .delivery import Delivery, Phase, current
 from .gate import Gate
@@ -107,7 +107,7 @@ def prepare(gate: Gate, message: Message[Any], delay: int) -> Plan | None:
         # A `retry_until` counts from here. A delay, or a pipeline's earlier steps, must not use it up.
         due = int(time.time() * 1000) + delay
         if due > message.message_timestamp + 1000 and "retries" not in options:
-            options[NOTE] = note_of(options) | Note(v=FORMAT, first_due=due)
+            add_history(options, History(first_due=due))
     if plan and plan.unique:
         token = delivery.job.token if delivery and delivery.job else None
         plan.unique.before_send(message, gate.runtime.store, delay, token, is_again)
@@ -116,7 +116,7 @@ def prepare(gate: Gate, message: Message[Any], delay: int) -> Plan | None:
 
 def _has_been_seen(options: dict[str, Any], plan: Plan | None) -> bool:
     """Whether the guards have written in it. On an actor with no guards, ``attempts`` may be the user's own option."""
-    if NOTE in options:
+    if HISTORY in options:
         return True
     return "attempts" in options and (plan is None or plan.guarded or not MESSAGE_OPTIONS.isdisjoint(options))
 
@@ -125,5 +125,5 @@ def _start_afresh(options: dict[str, Any]) -> None:
     """The user's code enqueues it again, as from the dead letters. It keeps only what Unique wrote."""
     options.pop("attempts", None)
     options.pop("retries", None)
-    if send := options.pop(NOTE, {}).get("send"):
-        options[NOTE] = Note(v=FORMAT, send=send)
+    if send := options.pop(HISTORY, {}).get("send"):
+        add_history(options, History(send=send))

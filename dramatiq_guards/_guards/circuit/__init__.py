@@ -10,9 +10,9 @@ from ..._config import values
 from ..._config.keys import PER_MESSAGE, KeyPattern, actor_scope, scoped_key, shared_key
 from ..._config.policies import DOUBLING, Timed, timed
 from ..._config.settings import Options
-from ..._dramatiq.note import note_of
+from ..._dramatiq.history import history_of
 from ..._lines.claims import Claim
-from .. import CIRCUIT, Demand
+from .. import CIRCUIT, ActorGuard
 
 
 class CircuitClaim(Claim, frozen=True, tag="circuit"):
@@ -40,7 +40,7 @@ class Judgement(NamedTuple):
     report: bool = False
 
 
-class CircuitDemand(Demand):
+class CircuitGuard(ActorGuard):
     kind, option = CIRCUIT, "exception_threshold"
 
     def __init__(self, options: Options) -> None:
@@ -72,7 +72,7 @@ class CircuitDemand(Demand):
         else:
             value = self._key(message) if self._key else None
             name = self._scope if value is None else shared_key(value)
-        has_failed = "failing_since" in note_of(message.options)
+        has_failed = "failing_since" in history_of(message.options)
         return [
             CircuitClaim(
                 CIRCUIT.key(name), True, self._threshold, self._decay, has_failed, self._rate, self._probe_after

@@ -23,11 +23,11 @@ function circuit.ready_at(claim, state)
   return state.doubtful and not claim.failed and now or math.max(state.open_until, now)
 end
 
-function circuit.take(claim, starter, grant)
+function circuit.take(claim, run, grant)
   local state = states.of(claim.key)
   -- A run that does not end is replaced after a decay.
   if state.open_until or circuit.restart_limit(state) then
-    require('holders').add(claim.key, starter, claim.decay, grant)
+    require('holders').add(claim.key, run, claim.decay, grant)
   end
   if state.open_until then
     state.remembered = math.max(state.remembered or 0, now + claim.decay + request.lease)

@@ -12,7 +12,7 @@ from ..._config.parameters import Reader
 from ..._config.policies import WAIT
 from ..._config.settings import Options
 from ..._lines.claims import Claim
-from .. import LOCK, Demand
+from .. import LOCK, ActorGuard
 
 
 class LockClaim(Claim, frozen=True, tag="lock"):
@@ -32,7 +32,7 @@ class LockClaim(Claim, frozen=True, tag="lock"):
 Locks = Reader[list[LockClaim]]
 
 
-class LockDemand(Demand):
+class LockGuard(ActorGuard):
     kind, option = LOCK, "overlap_key"
 
     def __init__(self, options: Options) -> None:

@@ -32,16 +32,16 @@ function holders.find(key, token)
   return lease and (lease.ends > now or require('leases').end_of(lease) > now) and lease or nil
 end
 
-function holders.add(key, starter, expire_after, grant)
+function holders.add(key, run, expire_after, grant)
   local state, count = states.edit(key), 0
-  local lease = require('leases').new(starter.since or now, starter.time_limit, expire_after)
-  lease.message, lease.actor = starter.message, starter.actor
+  local lease = require('leases').new(run.since or now, run.time_limit, expire_after)
+  lease.message, lease.actor = run.message, run.actor
   state.holders = state.holders or {}
   for _ in pairs(state.holders) do count = count + 1 end
-  if count < MOST_IN_STATE or state.holders[starter.token] then
-    state.holders[starter.token] = lease
+  if count < MOST_IN_STATE or state.holders[run.token] then
+    state.holders[run.token] = lease
   else
-    require('overflow').put(key, state, starter.token, lease)
+    require('overflow').put(key, state, run.token, lease)
   end
   grant.leased = grant.leased or {}
   grant.leased[#grant.leased + 1] = key

@@ -22,10 +22,10 @@ function lock.ready_at(claim)
   return lock.room_at(claim, 0)
 end
 
-function lock.take(claim, starter, grant)
-  holders.add(claim.key, starter, claim.expire_after, grant)
+function lock.take(claim, run, grant)
+  holders.add(claim.key, run, claim.expire_after, grant)
   local state = states.of(claim.key)
-  state.limit, state.tenant = claim.limit, starter.tenant
+  state.limit, state.tenant = claim.limit, run.tenant
 end
 
 function lock.spacing(claim)

@@ -17,7 +17,7 @@ from ..._config.limits import Limit, LimiterName, Limits, cost, limits, retuned
 from ..._config.parameters import CallParameters, Parameters, Reader, checked
 from ..._config.settings import Options, Settings
 from ..._lines.claims import Claim
-from .. import RATE, Demand
+from .. import RATE, ActorGuard
 from .claim import RateClaim, Rule
 
 Claims = Reader[list[Claim]]
@@ -244,7 +244,7 @@ def _together(parts: list[Claims]) -> Claims:
     return lambda message: list({claim.key: claim for part in parts for claim in part(message)}.values())
 
 
-class RateDemand(Demand):
+class RateGuard(ActorGuard):
     kind, option = RATE, "rate_limit"
 
     def __init__(self, options: Options) -> None:

@@ -38,20 +38,20 @@ end
 
 -- Charges both counters. `new` is the rule as it is in force.
 function overridden.charge(key, rule, new, amount, warm_up)
-  local meter, first = rate.meter_of(rule), rate.counter_of(key, rule)
+  local algorithm, first = rate.algorithm_of(rule), rate.counter_of(key, rule)
   if new.id ~= new.second_id then
     local ends = rule.burst and first.ends or first.time + new.period + new.margin
-    local used = meter.used(key, new, first)
+    local used = algorithm.used(key, new, first)
     -- A window's past is dated by its last start, which is the safe side.
     local time = rule.burst and math.max(first.time, now) or first.time
     states.of(key).counters[new.second_id], new.id = {amount = used, time = time, ends = ends}, new.second_id
   end
-  local receipt = meter.charge(key, new, rate.counter_to_charge(key, rule, new.id), amount, warm_up)
+  local receipt = algorithm.charge(key, new, rate.counter_to_charge(key, rule, new.id), amount, warm_up)
   first = rate.counter_to_charge(key, rule, rule.id)
   first.is_overridden = true
   -- A bucket does not fill beyond its brim, or a higher limit would leave a debt.
-  if rule.burst then amount = math.min(amount, math.max(0, rule.burst - meter.used(key, rule, first))) end
-  return math.min(receipt, meter.charge(key, rule, first, amount, warm_up))
+  if rule.burst then amount = math.min(amount, math.max(0, rule.burst - algorithm.used(key, rule, first))) end
+  return math.min(receipt, algorithm.charge(key, rule, first, amount, warm_up))
 end
 
 -- For operators: the rule that a counter stands for, if it is the counter that is in force for that rule.

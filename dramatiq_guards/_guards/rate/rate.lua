@@ -3,7 +3,7 @@
 --   ends                          when nothing will be used any more
 --   count, period, margin, burst  the rule of the last start, so that `status` can show it
 --   resets                        the same, for a calendar quota
--- A meter is a module that does one kind of rule's arithmetic, with `used`, `room_at` and `charge`. Its `refund` is
+-- A algorithm is a module that does one kind of rule's arithmetic, with `used`, `room_at` and `charge`. Its `refund` is
 -- chosen in rate.refund. A rule's `margin` lengthens its period, for the time that a request takes to arrive.
 -- The state's `tenant` is the tenant of the last start. Its `totals` are what all starts have cost, by rule, which
 -- tells how much has started since any one of them.
@@ -17,7 +17,7 @@ local function rule_in_force(key, rule)
   return request.has_overrides() and require('overrides').rule(key, rule) or rule
 end
 
-function rate.meter_of(rule)
+function rate.algorithm_of(rule)
   return rule.burst and require('bucket') or rule.resets and require('calendar') or require('window')
 end
 
@@ -41,7 +41,7 @@ end
 function rate.charge(key, rule, amount, warm_up)
   local in_force = rule_in_force(key, rule)
   if in_force.second_id then return require('overridden').charge(key, rule, in_force, amount, warm_up or 0) end
-  return rate.meter_of(rule).charge(key, in_force, rate.counter_to_charge(key, rule, rule.id), amount, warm_up or 0)
+  return rate.algorithm_of(rule).charge(key, in_force, rate.counter_to_charge(key, rule, rule.id), amount, warm_up or 0)
 end
 
 function rate.refund(key, rule, amount, receipt)
@@ -50,8 +50,8 @@ function rate.refund(key, rule, amount, receipt)
     local counter = rate.counter_of(key, each)
     if counter then
       states.edit(key)
-      local meter = (rule.burst or rule.resets) and rate.meter_of(rule) or require('window_log')
-      meter.refund(key, each, counter, amount, receipt)
+      local algorithm = (rule.burst or rule.resets) and rate.algorithm_of(rule) or require('window_log')
+      algorithm.refund(key, each, counter, amount, receipt)
     end
   end
 end
@@ -63,7 +63,7 @@ function rate.room_at(claim, ahead)
     local wanted = rule.cost + (ahead and ahead[rule.id] or 0)
     if state.observed then at = math.max(at, require('observed').room_at(state, rule.id, wanted)) end
     rule = rule_in_force(claim.key, rule)
-    at = math.max(at, rate.meter_of(rule).room_at(claim.key, rule, rate.counter_of(claim.key, rule), wanted))
+    at = math.max(at, rate.algorithm_of(rule).room_at(claim.key, rule, rate.counter_of(claim.key, rule), wanted))
   end
   return at
 end
@@ -77,17 +77,17 @@ function rate.ready_at(claim, state)
 end
 
 -- The grant gets a receipt for each rule, and then each rule's total.
-function rate.take(claim, starter, grant)
+function rate.take(claim, run, grant)
   local state, receipts = states.of(claim.key), {}
   local totals = state.totals or {}
   for index, rule in ipairs(claim.rules) do
-    receipts[index] = rate.charge(claim.key, rule, rule.cost, starter.warm_up)
+    receipts[index] = rate.charge(claim.key, rule, rule.cost, run.warm_up)
     totals[rule.id] = (totals[rule.id] or 0) + rule.cost
     receipts[#claim.rules + index] = totals[rule.id]
   end
   grant.receipts = grant.receipts or {}
   grant.receipts[claim.key] = receipts
-  state.tenant, state.totals = starter.tenant, totals
+  state.tenant, state.totals = run.tenant, totals
 end
 
 -- The longest that a start can go on counting.

@@ -22,14 +22,13 @@ from ..._config.errors import ConfigurationError
 from ..._config.events import logger
 from ..._config.keys import KeyPattern, actor_scope, printable, scoped_key
 from ..._config.parameters import Parameters, Reader
-from ..._config.schema import NOTE
 from ..._config.settings import Options
+from ..._dramatiq.history import History, add_history, has_run, history_of
 from ..._dramatiq.libraries import callbacks_of
-from ..._dramatiq.note import FORMAT, has_run, note_of
 from ..._dramatiq.worker import is_composing
 from ..._lines.claims import Claim
 from ..._store import Request, Store
-from .. import UNIQUE, Demand
+from .. import UNIQUE, ActorGuard
 from ..lock import LockClaim
 
 #: The default of ``debounce_max_wait``, in quiet periods.
@@ -44,8 +43,8 @@ class Send(Struct, frozen=True, omit_defaults=True):
     """A send's place among those of its key."""
 
     number: int
-    #: Names a series of numbers. Only those of one series are sure to be in order.
-    era: int
+    #: Only the numbers of one series are sure to be in order.
+    series: int = msgspec.field(name="era")
     #: By the store's clock: when it is due if it has a delay, and otherwise when its burst began.
     since: int
     #: Whether its message was enqueued again, and so has the number of its first send.
@@ -59,8 +58,8 @@ class Numbered(Struct):
     during_run: bool = False
 
 
-class NotedSend(Struct, array_like=True, omit_defaults=True):
-    """What the store said of a send, as its message's note has it. If the store was down, there is only the key."""
+class SendRecord(Struct, array_like=True, omit_defaults=True):
+    """What the store said of a send, as its message's history has it. If the store was down, there is only the key."""
 
     key: str
     send: Send | None = None
@@ -68,8 +67,8 @@ class NotedSend(Struct, array_like=True, omit_defaults=True):
     during_run: bool = False
 
     @classmethod
-    def of(cls, message: Message[object] | MessageProxy) -> "NotedSend | None":
-        written = note_of(message.options).get("send")
+    def of(cls, message: Message[object] | MessageProxy) -> "SendRecord | None":
+        written = history_of(message.options).get("send")
         return msgspec.convert(written, cls) if written else None
 
 
@@ -115,7 +114,7 @@ class UniqueClaim(LockClaim, frozen=True, tag="lock"):
     kind = "unique"
 
 
-class UniqueDemand(Demand):
+class UniqueGuard(ActorGuard):
     kind, option = UNIQUE, "unique_key"
     spares_last_attempt = True
 
@@ -148,7 +147,6 @@ class UniqueDemand(Demand):
           token: That of the run that sends it, if any.
           is_again: Whether the user's code enqueues a message that has been sent before, such as a dead letter.
         """
-        note = {name: value for name, value in note_of(message.options).items() if name != "send"}
         key = self._key_to_number(message)
         # A message that is sent again keeps its number, or its old arguments would replace those of later sends.
         first = _send_of(message, key) if key and is_again else None
@@ -156,9 +154,11 @@ class UniqueDemand(Demand):
             request = NumberSend(key, max(delay, 0), self._debounce or 0, self._until_end, token)
             request.first_number = first.number if first else None
             reply = store.health.ask_unless_down(store.run, "number_send", request, Numbered) or Numbered()
-            note |= {"v": FORMAT, "send": msgspec.to_builtins(NotedSend(key, reply.send, reply.during_run))}
-        if note:
-            message.options[NOTE] = note
+            add_history(
+                message.options, History(send=msgspec.to_builtins(SendRecord(key, reply.send, reply.during_run)))
+            )
+        else:
+            history_of(message.options).pop("send", None)
 
     def _key_to_number(self, message: Message[Any]) -> str | None:
         """A message that others go on from has none, since it must not give way."""
@@ -179,30 +179,34 @@ class UniqueDemand(Demand):
         """
         if time.monotonic() > self._compared_since + _LONGEST_COMPARISON:
             self._newest, self._compared_since = [], time.monotonic()
-        series: dict[tuple[str, int, str], dict[int, MessageProxy]] = {}
+        alike: dict[tuple[str, int, str], dict[int, MessageProxy]] = {}
         for message in self._newest + batch if self._has_fixed_priority else ():
-            noted, options = NotedSend.of(message), message.options
+            record, options = SendRecord.of(message), message.options
             is_fresh = not (has_run(options) or _GIVES_WAY_AT in vars(message))
-            if is_fresh and noted and (send := noted.send) and not (send.again or noted.during_run):
+            if is_fresh and record and (send := record.send) and not (send.again or record.during_run):
                 urgency = f"{options.get('wait_priority')} {options.get('broker_priority')}"
-                series.setdefault((noted.key, send.era, urgency), {})[send.number] = message
-        self._newest = all_newest = [by_number.pop(max(by_number)) for by_number in series.values()]
-        for newest, ((key, _, _), older) in zip(all_newest, series.items(), strict=True):
-            # A thread may have come for one since.
-            replaced = [vars(each) for each in older.values() if vars(each).setdefault(_GIVES_WAY_AT, key)]
-            vars(newest)[_REPLACES] = len(replaced) + sum(each.get(_REPLACES, 0) for each in [vars(newest), *replaced])
+                alike.setdefault((record.key, send.series, urgency), {})[send.number] = message
+        self._newest = []
+        for (key, _, _), by_number in alike.items():
+            self._newest.append(newest := by_number.pop(max(by_number)))
+            replaces = vars(newest).get(_REPLACES, 0)
+            for older in map(vars, by_number.values()):
+                # A thread may have come for it since, and written an empty key.
+                if older.setdefault(_GIVES_WAY_AT, key):
+                    replaces += 1 + older.get(_REPLACES, 0)
+            vars(newest)[_REPLACES] = replaces
 
     def gives_way(self, message: MessageProxy, claim: Claim) -> bool:
         return bool(vars(message).setdefault(_GIVES_WAY_AT, "") == claim.key)
 
     def turn_away(self, message: MessageProxy) -> str | None:
         """The key whose run was going on when the message was sent, if it is to be dropped for that."""
-        noted = NotedSend.of(message)
-        return noted.key if noted and noted.during_run else None
+        record = SendRecord.of(message)
+        return record.key if record and record.during_run else None
 
     def unique(self, message: MessageProxy, claim: Claim) -> Unique:
         send = _send_of(message, claim.key)
-        unnumbered = send is None and "send" in note_of(message.options)
+        unnumbered = send is None and "send" in history_of(message.options)
         return Unique(claim.key, send, self._debounce, self._max_wait, unnumbered, vars(message).pop(_REPLACES, 0))
 
     def after_delivery(
@@ -214,8 +218,8 @@ class UniqueDemand(Demand):
 
 def _send_of(message: Message[Any] | MessageProxy, key: str) -> Send | None:
     """A deploy may have changed the key since the send, and then its number says nothing."""
-    noted = NotedSend.of(message)
-    return noted.send if noted and noted.key == key else None
+    record = SendRecord.of(message)
+    return record.send if record and record.key == key else None
 
 
 def _key_reader(options: Options, key: Any) -> Reader[str | None]:

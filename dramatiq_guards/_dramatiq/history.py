@@ -1,4 +1,4 @@
-"""What the guards write in a message's option ``guards``."""
+"""What has happened to a message, as the guards write it in its option ``guards``."""
 
 from collections.abc import Mapping
 from typing import Any, TypedDict
@@ -6,13 +6,13 @@ from typing import Any, TypedDict
 from dramatiq import Message, MessageProxy
 from dramatiq.errors import DecodeError
 
-from .._config.schema import NOTE
+from .._config.schema import HISTORY
 
 #: The version of what is stored.
-FORMAT = 3
+_FORMAT = 3
 
 
-class Note(TypedDict, total=False):
+class History(TypedDict, total=False):
     #: The stored format.
     v: int
 
@@ -68,17 +68,22 @@ def decoded(body: bytes, *, counts_attempt: bool = False) -> Message[Any] | None
     return message
 
 
-def note_of(options: Mapping[str, Any]) -> Note:
-    note: Note = options.get(NOTE) or Note()
-    return note
+def history_of(options: Mapping[str, Any]) -> History:
+    history: History = options.get(HISTORY) or History()
+    return history
 
 
 def has_run(options: Mapping[str, Any]) -> bool:
     """Whether the message is back after a run of its actor."""
-    note = note_of(options)
-    return bool(options.get("retries")) or "error" in note or "ran" in note
+    history = history_of(options)
+    return bool(options.get("retries")) or "error" in history or "ran" in history
 
 
-def with_note(message: Message[Any] | MessageProxy, note: Note, **options: Any) -> Message[Any]:
-    copy: Message[Any] = message.copy(options={**options, NOTE: {**note, "v": FORMAT}})
+def add_history(options: dict[str, Any], more: History) -> History:
+    options[HISTORY] = history = history_of(options) | more | History(v=_FORMAT)
+    return history
+
+
+def with_history(message: Message[Any] | MessageProxy, history: History, **options: Any) -> Message[Any]:
+    copy: Message[Any] = message.copy(options={**options, HISTORY: {**history, "v": _FORMAT}})
     return copy
