@@ -193,11 +193,14 @@ class Limit:
             resets_option(self.resets, [rate.period])
         return limit
 
-    def __repr__(self) -> str:
+    def keywords(self) -> dict[str, Any]:
+        """Those that were given."""
         cost = self.cost if self.weighted else None
-        details = {"by": self.by, "cost": cost, "unit": self.unit, "burst": self.burst, "resets": self.resets}
-        given = "".join(f", {name}={value!r}" for name, value in details.items() if value is not None)
-        return f"Limit({self.rate!r}{given})"
+        keywords = {"by": self.by, "cost": cost, "unit": self.unit, "burst": self.burst, "resets": self.resets}
+        return {name: value for name, value in keywords.items() if value is not None}
+
+    def __repr__(self) -> str:
+        return f"Limit({self.rate!r}{''.join(f', {name}={value!r}' for name, value in self.keywords().items())})"
 
 
 #: What ``rate_limit`` accepts. Text is a rate or a limiter's name.

@@ -1,6 +1,7 @@
 """The options of one message: checked and encoded by its sender, and decoded by the worker."""
 
 import difflib
+import inspect
 import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
@@ -21,7 +22,7 @@ from .schema import HISTORY, MESSAGE_OPTIONS, OPTIONS
 #: How alike two names must be. One slip in "rate_limit" is above this, and "rate_limit_group" is below.
 _NEAR_MISS = 0.88
 _NEXT_STEP, _GROUP_CALLBACKS = "pipe_target", "group_completion_callbacks"
-_LIMIT_FIELDS = {"rate", "by", "cost", "burst", "weighted", "resets", "unit"}
+_LIMIT_FIELDS = {"weighted", *inspect.signature(Limit).parameters}
 
 
 def prepare_for_sending(options: dict[str, Any], other_options: Collection[str]) -> None:
@@ -102,11 +103,8 @@ def encodable(value: Any) -> Any:
     if isinstance(value, datetime):
         return value.isoformat()
     if isinstance(value, Limit):
-        fields = {"rate": value.rate, "by": encodable(value.by), "cost": encodable(value.cost), "burst": value.burst}
-        if value.resets is not None:
-            fields["resets"] = _resets_text(value)
-        if value.unit:
-            fields["unit"] = value.unit
+        keywords = value.keywords() | ({} if value.resets is None else {"resets": _resets_text(value)})
+        fields = {"rate": value.rate} | {name: encodable(each) for name, each in keywords.items()}
         return fields | {"weighted": True} if value.weighted else fields
     if isinstance(value, Overlap):
         return {"key": encodable(value.key), "limit": encodable(value.limit), "shared": value.shared}
@@ -160,10 +158,11 @@ def _limits(value: Any) -> Any:
         return value
     if "rate" not in value or value.keys() - _LIMIT_FIELDS:
         raise ValueError("use a rate such as '100/min', a Limit, a list of them or a limiter's name.")
-    cost = value.get("cost", 1)
-    cost = cost if value.get("weighted") or cost != 1 else None
-    details = {name: value.get(name) for name in ("unit", "burst", "resets")}
-    return Limit(value["rate"], by=_key(value.get("by")), cost=cost, **details)
+    keywords = value | {"by": _key(value.get("by"))}
+    # 0.2.0 wrote a cost of 1 where none was given.
+    if not keywords.pop("weighted", False) and keywords.get("cost") == 1:
+        del keywords["cost"]
+    return Limit(**keywords)
 
 
 _DECODERS: dict[str, Callable[[Any], Any]] = {"rate_limit": _limits, "overlap_key": _locks, "exception_key": _key}

@@ -19,7 +19,7 @@ from .._config.values import Duration
 from .._guards import split_key
 from .._guards.rate import RateClaims
 from .._guards.rate.charges import Charges, Correct, Corrections
-from .._guards.rate.claim import RateClaim, Rule, keys_to_pause, rules_of, units_of
+from .._guards.rate.claim import RateClaim, Rule, keys_to_pause, never_fitting, rules_of, units_of
 from .._lines.claims import Claim
 from .._worker.gate import Gate
 from .._worker.guard import gate_of, guards_of
@@ -88,12 +88,12 @@ class Limiter:
         claims = binding.claims(self._arguments, reads_costs=cost is None)
         if cost is not None:
             claims = _at_cost(claims, values.explained(parse_cost, cost, "The cost given to acquire()"))
-        for key, _, rule in rules_of(claims):
-            if rule.cost > rule.capacity:
-                raise ConfigurationError(
-                    f"A cost of {rule.cost:g} can never fit the {rule.capacity:,} that {split_key(key)[1]!r} "
-                    "allows. Split the work or raise the limit."
-                )
+        if found := never_fitting(claims):
+            key, rule = found
+            raise ConfigurationError(
+                f"A cost of {rule.cost:g} can never fit the {rule.capacity:,} that {split_key(key)[1]!r} "
+                "allows. Split the work or raise the limit."
+            )
         if not claims:
             return None
         return Acquisition(binding.gate.runtime, claims, patience, Charges(binding.corrections, self._name))

@@ -70,7 +70,7 @@ function grants.undo(waiter)
     for index, rule in ipairs(claim.rules or {}) do
       require('rate').refund(claim.key, rule, rule.cost, waiter.grant.receipts[claim.key][index])
     end
-    require('holders').remove(claim.key, waiter.lease.token)
+    if claim.kind ~= 'rate' then require('holders').remove(claim.key, waiter.lease.token) end
     lines.wake(claim.key)
     keys[claim.key] = true
   end

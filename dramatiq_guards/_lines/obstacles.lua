@@ -120,9 +120,16 @@ end
 
 -- For a message that has just joined the line, if that can be told.
 function obstacles.expected_wait(obstacle)
-  local claim, kind = obstacle.claim, claims.kind_of(obstacle.claim)
-  local spacing, waiting = kind.spacing and kind.spacing(claim) or 0, records.waiting_at(claim.key)
-  if claim.kind == 'lock' then return spacing > 0 and math.ceil(waiting * spacing) or nil end
+  local claim, overrides = obstacle.claim, require('overrides')
+  local waiting, spacing = records.waiting_at(claim.key), 0
+  if claim.kind == 'lock' then
+    spacing = (require('states').of(claim.key).hold_time or 0) / math.max(overrides.limit(claim.key, claim.limit), 1)
+    return spacing > 0 and math.ceil(waiting * spacing) or nil
+  end
+  for _, rule in ipairs(claim.rules or {}) do
+    rule = overrides.rule(claim.key, rule)
+    spacing = math.max(spacing, rule.cost * rule.period / rule.count)
+  end
   return obstacle.at < NEVER and math.ceil(obstacle.at - now + math.max(waiting - 1, 0) * spacing) or nil
 end
 

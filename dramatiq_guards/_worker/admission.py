@@ -9,7 +9,7 @@ from .._config.keys import printable
 from .._config.policies import DROP, WAIT, Action, Policy
 from .._dramatiq.history import History, has_run
 from .._guards import RATE, UNIQUE, split_key
-from .._guards.rate.claim import rules_of
+from .._guards.rate.claim import Rule, never_fitting, rules_of
 from .._lines.protocol import Admission, Admit, Start
 from .._store import Request
 from . import outcomes
@@ -34,8 +34,8 @@ def admit(job: Job) -> Outcome | None:
     job.work_out_claims()
     if job.plan.unique and (claim := job.claim_of(UNIQUE.name)) and job.plan.unique.gives_way(job.message, claim):
         return Drop(claim.key, "collapsed")
-    if failure := too_costly(job):
-        return failure
+    if found := never_fitting(job.claims):
+        return _too_costly(job, *found)
     if job.taken and outcomes.FREE_LAPSES < job.taken.waiter.lapses != job.history.get("lapses"):
         return outcomes.after_lapses(job, job.taken.waiter.lapses)
     if job.taken and not job.plan.unique and _grant_stands(job, job.taken):
@@ -53,15 +53,12 @@ def admit(job: Job) -> Outcome | None:
         return outcomes.undecided(job) if job.runtime.on_store_error == "hold" and job.plan.guarded else None
 
 
-def too_costly(job: Job) -> Fail | None:
-    for key, _, rule in rules_of(job.claims):
-        if rule.cost > rule.capacity:
-            error = ConfigurationError(
-                f"A message for actor {job.actor_name!r} costs {rule.cost:g}, which can never fit "
-                f"the {rule.capacity:,} that {split_key(key)[1]!r} allows. Split the message or raise the limit."
-            )
-            return Fail(key, error)
-    return None
+def _too_costly(job: Job, key: str, rule: Rule) -> Fail:
+    error = ConfigurationError(
+        f"A message for actor {job.actor_name!r} costs {rule.cost:g}, which can never fit "
+        f"the {rule.capacity:,} that {split_key(key)[1]!r} allows. Split the message or raise the limit."
+    )
+    return Fail(key, error)
 
 
 def _grant_stands(job: Job, taken: TakenMessage) -> bool:

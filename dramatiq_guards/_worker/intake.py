@@ -15,8 +15,8 @@ from .._config.events import logger
 from .._dramatiq.brokers import resend_all
 from .._dramatiq.history import OF_ONE_WAIT, History, history_of
 from .._dramatiq.libraries import close_old_connections, needs_hooks_on_arrival, show_as_delayed
+from .._guards.rate.claim import never_fitting
 from .._lines.protocol import Join, Joined
-from .admission import too_costly
 from .job import Job
 from .line import MOST_A_STEP
 from .outcomes import has_attempt_left
@@ -71,7 +71,7 @@ def _plain_job(runtime: Runtime, plan: Plan, message: MessageProxy) -> Job | Non
         return None
     is_plain = all(guard.always_waits for guard in job.plan.guards.values()) and not job.plan.is_ordered
     has_attempt = has_attempt_left(job) or not job.claims
-    return job if is_plain and has_attempt and not too_costly(job) else None
+    return job if is_plain and has_attempt and not never_fitting(job.claims) else None
 
 
 def _join(runtime: Runtime, offered: list[tuple[MessageProxy, Job]]) -> list[MessageProxy]:

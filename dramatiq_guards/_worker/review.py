@@ -16,7 +16,7 @@ from .._config.errors import StoreError
 from .._config.events import logger
 from .._dramatiq.history import decoded
 from .._dramatiq.libraries import close_old_connections
-from .._guards.rate.claim import rules_of
+from .._guards.rate.claim import never_fitting
 from .._lines.claims import Needs, Route, stored
 from .._lines.placement import Placement
 from .._migrate import upgrade
@@ -159,7 +159,7 @@ class Reviewer(Background):
             plan = self._planner.plan_for(self._broker.get_actor(message.actor_name)).for_message(message.options)
             claims = plan.claims(proxy)
             # A cost that can never fit must not block its lane. The worker that takes the message dead-letters it.
-            if any(rule.cost > rule.capacity for _, _, rule in rules_of(claims)):
+            if never_fitting(claims):
                 claims = []
             route = self._placement.route(message.queue_name, plan.actor)
             return plan.needs(proxy, claims, route), plan.deadline(proxy)

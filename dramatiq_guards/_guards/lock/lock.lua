@@ -9,13 +9,10 @@ local states = require('states')
 local now = request.now
 local lock = {}
 
-local function limit_in_force(claim)
-  return request.has_overrides() and require('overrides').limit(claim.key, claim.limit) or claim.limit
-end
-
 function lock.room_at(claim, places_kept)
   local count, first_end = holders.count(states.of(claim.key))
-  return count + places_kept < limit_in_force(claim) and now or first_end
+  local limit = request.has_overrides() and require('overrides').limit(claim.key, claim.limit) or claim.limit
+  return count + places_kept < limit and now or first_end
 end
 
 function lock.ready_at(claim)
@@ -26,10 +23,6 @@ function lock.take(claim, run, grant)
   holders.add(claim.key, run, claim.expire_after, grant)
   local state = states.of(claim.key)
   state.limit, state.tenant = claim.limit, run.tenant
-end
-
-function lock.spacing(claim)
-  return (states.of(claim.key).hold_time or 0) / math.max(limit_in_force(claim), 1)
 end
 
 return lock

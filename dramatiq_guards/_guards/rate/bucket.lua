@@ -21,7 +21,7 @@ local function fill_to(rule, counter, amount, leak_from)
   counter.ends = counter.time + amount * rule.period / rule.count
 end
 
--- Returns the receipt that `refund` needs: when the bucket would be empty.
+-- The receipt is when the bucket would be empty.
 function bucket.charge(key, rule, counter, amount, warm_up)
   -- The service's bucket starts to leak when the first request reaches it, a little after now.
   local lag = counter.ends <= now + rule.margin and rule.margin or 0

@@ -33,7 +33,6 @@ function calendar.room_at(key, rule, counter, wanted)
   return excess > EPSILON and start_of(rule, math.max(1, math.ceil(excess / rule.count - EPSILON))) or now
 end
 
--- Returns the receipt that `refund` needs.
 function calendar.charge(key, rule, counter, amount)
   local reset = start_of(rule, 1)
   local late_from = reset - rule.margin

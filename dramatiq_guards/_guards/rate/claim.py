@@ -79,6 +79,14 @@ def rules_of(claims: Sequence[Claim]) -> Iterator[tuple[str, int, Rule]]:
                 yield claim.key, index, rule
 
 
+def never_fitting(claims: Sequence[Claim]) -> tuple[str, Rule] | None:
+    """A rule whose cost is more than it ever allows, with its key."""
+    for key, _, rule in rules_of(claims):
+        if rule.cost > rule.capacity:
+            return key, rule
+    return None
+
+
 def units_of(rules: Iterable[Rule]) -> set[str]:
     return {singular(rule.unit) for rule in rules if rule.unit}
 

@@ -1,12 +1,17 @@
--- The rate claim: every rule that shares one key. A rule's counter has the fields:
---   time, amount, logged          what is used (see window.lua, bucket.lua and calendar.lua)
---   ends                          when nothing will be used any more
---   count, period, margin, burst  the rule of the last start, so that `status` can show it
---   resets                        the same, for a calendar quota
--- A algorithm is a module that does one kind of rule's arithmetic, with `used`, `room_at` and `charge`. Its `refund` is
--- chosen in rate.refund. A rule's `margin` lengthens its period, for the time that a request takes to arrive.
--- The state's `tenant` is the tenant of the last start. Its `totals` are what all starts have cost, by rule, which
--- tells how much has started since any one of them.
+-- The rate claim: every rule that shares one key. A rule is one rate (see Rule in claim.py). Its `margin` lengthens
+-- its period, for the time that a request takes to arrive. The key's state has these fields:
+--   counters  by rule: `time`, `amount` and whatever else its algorithm keeps; `ends`, when nothing will be used any
+--             more; and the terms of the last start's rule, so that the counter can stand for it in `status`
+--   totals    by rule, what all starts have cost. That tells how much has started since any one of them
+--   tenant    the tenant of the last start
+--
+-- An algorithm is a module with the arithmetic of one kind of quota. Each function takes the key, the rule and its
+-- counter, and then:
+--   used()                   returns what counts now
+--   room_at(wanted)          returns when so much more will fit. There may be no counter
+--   charge(amount, warm_up)  sets `time`, `amount` and `ends`, and returns a receipt: any number that `refund` needs
+--   refund(amount, receipt)  gives back what has not been forgotten yet
+-- Rules of one period share a counter's id, so a deploy can hand an algorithm another's counter.
 local request = require('request')
 local states = require('states')
 
@@ -50,8 +55,7 @@ function rate.refund(key, rule, amount, receipt)
     local counter = rate.counter_of(key, each)
     if counter then
       states.edit(key)
-      local algorithm = (rule.burst or rule.resets) and rate.algorithm_of(rule) or require('window_log')
-      algorithm.refund(key, each, counter, amount, receipt)
+      rate.algorithm_of(rule).refund(key, each, counter, amount, receipt)
     end
   end
 end
@@ -98,16 +102,6 @@ function rate.memory(claim)
     memory = math.max(memory, math.ceil(rule.period * (rule.burst or rule.count) / rule.count) + rule.margin)
   end
   return memory
-end
-
--- The time that one message like this stands for.
-function rate.spacing(claim)
-  local spacing = 0
-  for _, rule in ipairs(claim.rules) do
-    rule = rule_in_force(claim.key, rule)
-    spacing = math.max(spacing, rule.cost * rule.period / rule.count)
-  end
-  return spacing
 end
 
 return rate

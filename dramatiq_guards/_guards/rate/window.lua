@@ -40,7 +40,6 @@ function window.room_at(key, rule, counter, wanted)
   return at + windows * span
 end
 
--- Returns the receipt that a refund needs (see window_log.lua).
 function window.charge(key, rule, counter, amount, warm_up)
   if counter.time and window.slot_of(rule, now) > window.slot_of(rule, counter.time) then
     require('window_log').append(key, rule, counter)
@@ -49,6 +48,10 @@ function window.charge(key, rule, counter, amount, warm_up)
   counter.amount = counter.amount + amount
   counter.ends = counter.time + rule.period + rule.margin
   return counter.time
+end
+
+function window.refund(...)
+  require('window_log').refund(...)
 end
 
 return window
