@@ -27,10 +27,6 @@ class Claim(Struct, frozen=True, omit_defaults=True, tag_field="kind"):
     """What a guard needs for one message. A rate limit, a lock and a circuit each have a Lua module too."""
 
     kind: ClassVar[str]
-    #: Whether the store may have to hear when the actor ends.
-    needs_finish: ClassVar[bool] = True
-    #: Whether it counts the actor's successes and failures.
-    counts_runs: ClassVar[bool] = False
 
     #: The kind, a colon, and the name that operators see.
     key: str
@@ -54,7 +50,6 @@ class ThreadsClaim(Claim, frozen=True, tag="threads"):
     """The claim on a queue's worker threads."""
 
     kind = "threads"
-    needs_finish = False
 
 
 class Route(NamedTuple):

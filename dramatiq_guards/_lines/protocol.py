@@ -123,7 +123,9 @@ class Ending(Request):
     """The end of a run, whose locks are to be freed and whose circuit told."""
 
     token: str
-    claims: Sequence[Claim]
+    #: The keys of its locks, and its circuit if that must hear.
+    locks: Sequence[str] = ()
+    circuit: Claim | None = None
     ended_as: Literal["success", "failure"] | None = None
     #: Whether it started as a circuit's probe.
     probe: bool = False
@@ -131,6 +133,11 @@ class Ending(Request):
     message_id: str | None = None
     actor: str | None = None
     error: str | None = None
+
+    @classmethod
+    def of(cls, token: str, claims: Sequence[Claim]) -> "Ending":
+        locks = [claim.key for claim in claims if claim.kind in ("lock", "unique")]
+        return cls(token, locks, next((claim for claim in claims if claim.kind == "circuit"), None))
 
 
 class Finished(Struct):
@@ -202,5 +209,5 @@ class Step(Request):
     def _only_unlocks(self) -> bool:
         if self.done or self.returned or self.aside or self.tokens or len(endings := self.endings or ()) != 1:
             return False
-        claims = endings[0].claims
-        return len(claims) == 1 and claims[0].kind == "lock" and claims[0].has_order()
+        locks = endings[0].locks
+        return len(locks) == 1 and locks[0].startswith("lock:") and not endings[0].circuit

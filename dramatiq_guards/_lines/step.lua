@@ -3,17 +3,21 @@ local request = require('request')
 
 local input = request.input
 
+-- Returns whether anything waits for the key.
+local function wake(key)
+  local prefix = request.line_prefix
+  local found = redis.call('EXISTS', prefix .. 'line:' .. key, prefix .. 'booking:' .. key, prefix .. 'order:' .. key)
+  if found > 0 then require('lines').wake(key) end
+  return found > 0
+end
+
 local function finish(ending)
-  local result = {}
-  for _, claim in ipairs(ending.claims) do
-    local prefix, key = request.line_prefix, claim.key
-    local line, booking, order = prefix .. 'line:' .. key, prefix .. 'booking:' .. key, prefix .. 'order:' .. key
-    local has_line = redis.call('EXISTS', line, booking, order) > 0
-    if has_line then require('lines').wake(claim.key) end
-    local finishing = claim.kind == 'lock' and require('holders') or require('circuit_counts')
-    finishing.finish(claim, ending, result, has_line)
-    if string.find(claim.key, '^unique:') then require('collapsing').on_finish(claim.key, ending) end
+  local result, circuit = {}, ending.circuit
+  for _, key in ipairs(ending.locks or {}) do
+    if not require('holders').finish(key, ending.token, wake(key)) then result.lost = key end
+    if string.find(key, '^unique:') then require('collapsing').on_finish(key, ending) end
   end
+  if circuit then require('circuit_counts').finish(circuit, ending, result, wake(circuit.key)) end
   -- The first request may have freed the lock.
   if request.repeated then result.lost = nil end
   return result

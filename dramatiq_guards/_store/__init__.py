@@ -57,9 +57,9 @@ class Store:
 
         A script may answer with a list, of its JSON and some encoded messages. Those become the reply's ``bodies``.
         """
-        phase, source = self.health.phase, script(name)
+        connections, phase, source = self.connections, self.health.phase, script(name)
         try:
-            answer = self.connections.evaluate(source, self._process, _encode(request), bodies)
+            answer = connections.use(connections.evaluate, (source, self._process, _encode(request), bodies))
         except REDIS_ERRORS as cause:
             error = self._explained(cause, source)
             if not isinstance(error, ScriptError):
@@ -75,7 +75,7 @@ class Store:
     def read(self, commands: Sequence[Sequence[object]]) -> list[Any]:
         """Plain commands in one round trip, with their replies undecoded. Others may write between them."""
         try:
-            return self.connections.read(commands) if commands else []
+            return self.connections.use(self.connections.read, commands) if commands else []
         except REDIS_ERRORS as cause:
             raise self._explained(cause, Script(b"", b"", ())) from cause
 

@@ -8,8 +8,7 @@ import os
 import secrets
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import redis
 from redis.exceptions import MovedError, NoScriptError, RedisClusterException
@@ -17,6 +16,8 @@ from redis.exceptions import MovedError, NoScriptError, RedisClusterException
 from .clients import Client, inspect, is_refusal
 from .failover import TIMEOUT_SECONDS, Replicas, SentinelPrimary, Server, primary_of, server_of
 from .scripts import Script
+
+T = TypeVar("T")
 
 REDIS_ERRORS = (redis.RedisError, RedisClusterException, OSError)
 _WORTH_REPEATING = (redis.ConnectionError, redis.ReadOnlyError, MovedError)
@@ -31,8 +32,9 @@ class Sender:
 
     def __init__(self) -> None:
         self.connection: Any = None
-        self._name = secrets.token_urlsafe(9).encode()
-        self.number = self._evaluated = 0
+        self.name = secrets.token_urlsafe(9).encode()
+        #: The number of its request, and that of the last one that it sent.
+        self.number = self.sent = 0
         self.used_at = 0.0
 
     def is_healthy(self) -> bool:
@@ -46,21 +48,6 @@ class Sender:
         connection, self.connection = self.connection, None
         if connection:
             connection.disconnect()
-
-    def evaluate(self, script: Script, prefix: bytes, process: bytes, request: bytes, bodies: Sequence[bytes]) -> Any:
-        """The arguments are those that request.lua reads."""
-        repeated, self._evaluated = self.number == self._evaluated, self.number
-        header = b"%b %d %d %b" % (self._name, self.number, repeated, process)
-        words = (6 + len(bodies), script.sha, len(prefix), prefix, len(request), request, len(header), header)
-        packed = _EVALSHA % words
-        if bodies:
-            packed += b"".join([b"$%d\r\n%b\r\n" % (len(body), body) for body in bodies])
-        try:
-            self.connection.send_packed_command([packed], check_health=False)
-            return self.connection.read_response(disable_decoding=True)
-        except NoScriptError:
-            self.connection.send_command(b"EVAL", script.source, b"1", prefix, request, header, *bodies)
-            return self.connection.read_response(disable_decoding=True)
 
 
 class Connections:
@@ -81,14 +68,14 @@ class Connections:
         self._is_inspected = False
         self._idle: list[Sender] = []
         self._pid = os.getpid()
-        self.evaluate, self.read = partial(self._exchange, self._evaluate), partial(self._exchange, self._read)
 
     def share_with(self, broker_client: Any) -> None:
         """The store is the Redis of a broker that has this client."""
         if isinstance(self.primary, SentinelPrimary):
             self.primary.broker_pool, self.moves_with_broker = broker_client.connection_pool, True
 
-    def _exchange(self, exchange: Callable[..., Any], *arguments: object) -> Any:
+    def use(self, exchange: Callable[[Sender, T], Any], request: T) -> Any:
+        """``exchange`` is ``evaluate`` or ``read``."""
         if self._pid != os.getpid():
             self._idle, self._pid = [], os.getpid()
         try:
@@ -98,14 +85,14 @@ class Connections:
         sender.number += 1
         try:
             try:
-                reply = exchange(sender, *arguments)
+                reply = exchange(sender, request)
             except _WORTH_REPEATING:
                 # An idle connection may have been closed, a reply lost, or the primary replaced. A repeat is safe.
                 if not sender.connection:
                     raise
                 sender.disconnect()
                 self._doubt()
-                reply = exchange(sender, *arguments)
+                reply = exchange(sender, request)
         except BaseException as error:
             if isinstance(error, redis.ResponseError) and is_refusal(str(error)) and self._is_inspected:
                 # The exchange is whole, and a new connection would be refused the same.
@@ -118,36 +105,46 @@ class Connections:
         self._idle.append(sender)
         return reply
 
-    def _evaluate(self, sender: Sender, script: Script, process: bytes, request: bytes, bodies: Sequence[bytes]) -> Any:
-        if connection := sender.connection:
-            is_stale = time.monotonic() - sender.used_at > _LONGEST_IDLE_SECONDS
-            if is_stale or (connection.health_check_interval and not sender.is_healthy()):
-                # The others have been idle for longer.
-                sender.disconnect()
-                self._drop_idle()
-        if not sender.connection:
-            self._connect(sender)
-        sender.used_at = time.monotonic()
-        reply = sender.evaluate(script, self._prefix, process, request, bodies)
+    def evaluate(self, sender: Sender, call: tuple[Script, bytes, bytes, Sequence[bytes]]) -> Any:
+        """A script, and what request.lua reads: the process's settings, the JSON and the encoded messages."""
+        (script, process, request, bodies), prefix, now = call, self._prefix, time.monotonic()
+        connection, is_stale = sender.connection, now - sender.used_at > _LONGEST_IDLE_SECONDS
+        if connection and (is_stale or (connection.health_check_interval and not sender.is_healthy())):
+            # The others have been idle for longer.
+            sender.disconnect()
+            self._drop_idle()
+        connection = sender.connection or self._connect(sender)
+        header = b"%b %d %d %b" % (sender.name, sender.number, sender.number == sender.sent, process)
+        sender.sent, sender.used_at = sender.number, now
+        words = (6 + len(bodies), script.sha, len(prefix), prefix, len(request), request, len(header), header)
+        packed = _EVALSHA % words
+        if bodies:
+            packed += b"".join([b"$%d\r\n%b\r\n" % (len(body), body) for body in bodies])
+        try:
+            connection.send_packed_command([packed], check_health=False)
+            reply = connection.read_response(disable_decoding=True)
+        except NoScriptError:
+            connection.send_command(b"EVAL", script.source, b"1", prefix, request, header, *bodies)
+            reply = connection.read_response(disable_decoding=True)
         if self._has_sentinel or self.has_only_copies:
-            server = server_of(sender.connection)
+            server = server_of(connection)
             replicas = self._replicas.get(server) or self._replicas.setdefault(server, Replicas(self.primary))
-            replicas.confirm(sender.connection, waits=self._has_sentinel or any(bodies))
+            replicas.confirm(connection, waits=self._has_sentinel or any(bodies))
         return reply
 
-    def _read(self, sender: Sender, commands: Sequence[Sequence[object]]) -> list[Any]:
-        if not sender.connection:
-            self._connect(sender)
-        sender.connection.send_packed_command(sender.connection.pack_commands(commands))
-        return [sender.connection.read_response(disable_decoding=True) for _ in commands]
+    def read(self, sender: Sender, commands: Sequence[Sequence[object]]) -> list[Any]:
+        connection = sender.connection or self._connect(sender)
+        connection.send_packed_command(connection.pack_commands(commands))
+        return [connection.read_response(disable_decoding=True) for _ in commands]
 
-    def _connect(self, sender: Sender) -> None:
+    def _connect(self, sender: Sender) -> Any:
         sender.connection = connection = self.primary.connect()
         self.server = server_of(connection)
         if not self._is_inspected:
             for problem in inspect(connection, needs_replicas=self._has_sentinel or self.has_only_copies):
                 self.on_problem(problem)
             self._is_inspected = True
+        return connection
 
     def _doubt(self) -> None:
         """The other connections may lead to a former primary too."""

@@ -145,7 +145,7 @@ class Delivery:
 
     @property
     def has_locks(self) -> bool:
-        return self.job is not None and self.job.has_leases
+        return self.job is not None and bool(self.job.leased)
 
     def should_retry(self, job: Job, budget: SharedBudget, retries: int, exception: BaseException) -> bool:
         if isinstance(self.outcome, Fail):

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from msgspec import Struct
 
@@ -82,7 +82,7 @@ class Beat(Request):
         return store.run("beat", self, BeatReply)
 
 
-class _Leased(NamedTuple):
+class _Leased(Struct):
     run: Run
     on_lost: Callable[[str], None]
 
@@ -188,4 +188,4 @@ class Heartbeat(Background):
         for token, leased in holders.items() if after_outage else ():
             if token not in self._holders:
                 # Its actor has ended in the meantime, so its lock may have been taken again for nothing.
-                self.soon(partial(Step([Ending(token, leased.run.claims)]).run, self._store))
+                self.soon(partial(Step([Ending.of(token, leased.run.claims)]).run, self._store))

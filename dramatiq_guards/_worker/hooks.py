@@ -9,8 +9,8 @@ from dramatiq.middleware import Callbacks, GroupCallbacks, Pipelines, Retries
 from dramatiq.results import Results
 
 from .._dramatiq.brokers import is_resending
-from .._dramatiq.libraries import ADMIN, CALLBACKS, admin_tasks, middleware_from
-from .delivery import Delivery, current
+from .._dramatiq.libraries import ADMIN, admin_tasks, middleware_from
+from .delivery import current
 
 #: Set on a middleware whose hooks have been wrapped.
 _WRAPPED = "_adapted_to_guards"
@@ -28,9 +28,9 @@ def wrap_hooks(broker: Broker) -> None:
         hooks[_WRAPPED] = True
         if isinstance(each, Results):
             for name in ("after_skip_message", "after_process_message"):
-                hooks[name] = _once_it_is_done(_after_the_locks(getattr(each, name), partial(_stores_result, each)))
+                hooks[name] = _storing_when_done(getattr(each, name), each.store_results)
         if isinstance(each, Pipelines | Callbacks | GroupCallbacks) or each in workflows:
-            hooks["after_process_message"] = _after_the_locks(each.after_process_message, _has_callbacks)
+            hooks["after_process_message"] = _going_on_after_the_locks(each.after_process_message)
         if isinstance(each, Retries | Callbacks | Results):
             hooks["after_process_message"] = _hiding_releases(each.after_process_message, each.after_skip_message)
         if each in periodiq:
@@ -39,32 +39,28 @@ def wrap_hooks(broker: Broker) -> None:
             _show_waits_as_delayed(each)
 
 
-def _has_callbacks(delivery: Delivery, message: MessageProxy) -> bool:
-    return not (CALLBACKS.isdisjoint(message.options) and CALLBACKS.isdisjoint(delivery.actor.options))
+def _going_on_after_the_locks(hook: Hook) -> Hook:
+    """A next step or a callback may need the locks of this message."""
 
-
-def _stores_result(results: Results, delivery: Delivery, message: MessageProxy) -> bool:
-    of_actor = delivery.actor.options.get("store_results", results.store_results)
-    return bool(message.options.get("store_results", of_actor))
-
-
-def _after_the_locks(hook: Hook, has_work: Callable[[Delivery, MessageProxy], bool]) -> Hook:
-    """A next step, a callback, or a caller that waits for the result may need the locks of this message."""
-
-    def postponing(broker: Broker, message: MessageProxy, **ending: Any) -> None:
-        if (delivery := current.get()) and delivery.has_locks and has_work(delivery, message):
-            delivery.postpone(partial(hook, broker, message, **ending))
+    def going_on(broker: Broker, message: MessageProxy, *, result: Any = None, exception: Any = None) -> None:
+        if (delivery := current.get()) and (job := delivery.job) and job.leased and job.has_callbacks:
+            delivery.postpone(partial(hook, broker, message, result=result, exception=exception))
         else:
-            hook(broker, message, **ending)
+            hook(broker, message, result=result, exception=exception)
 
-    return postponing
+    return going_on
 
 
-def _once_it_is_done(hook: Hook) -> Hook:
-    """A message that will come back has no result yet."""
+def _storing_when_done(hook: Hook, stores_by_default: bool) -> Hook:
+    """A message that will come back has no result yet. And a caller that waits for one may need its locks."""
 
     def storing(broker: Broker, message: MessageProxy, **ending: Any) -> None:
-        if not ((delivery := current.get()) and delivery.will_come_back):
+        if (delivery := current.get()) and delivery.will_come_back:
+            return
+        of_actor = delivery and delivery.actor.options.get("store_results", stores_by_default)
+        if delivery and delivery.has_locks and message.options.get("store_results", of_actor):
+            delivery.postpone(partial(hook, broker, message, **ending))
+        else:
             hook(broker, message, **ending)
 
     return storing

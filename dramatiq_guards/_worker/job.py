@@ -19,6 +19,7 @@ from .._config.events import EventKind, GuardEvent
 from .._config.keys import one_line, printable
 from .._copies import delay_of_copy
 from .._dramatiq.history import History, add_history, history_of, with_history
+from .._dramatiq.libraries import CALLBACKS
 from .._guards import KINDS, split_key
 from .._guards.rate.charges import Charges
 from .._lines.claims import Claim, Needs, Route, StoredNeeds, stored
@@ -53,6 +54,8 @@ class Job:
     remaining, has_paid, is_early = 0, False, False
     hold = Hold.NOTHING
     grant: Grant | None = None
+    #: The keys that it has under a lease now.
+    leased: Sequence[str] = ()
     #: What its circuit and its unique key are to hear of the run. An exception that no circuit counts is neither.
     ended_as: Literal["success", "failure"] | None = None
     #: When the store was asked, and when the actor began and ended, by ``perf_counter``.
@@ -94,6 +97,10 @@ class Job:
     def claim_of(self, kind: str) -> Claim | None:
         """For a guard that makes at most one."""
         return next((claim for claim in self.claims if claim.kind == kind), None)
+
+    @property
+    def has_callbacks(self) -> bool:
+        return not (CALLBACKS.isdisjoint(self.options) and CALLBACKS.isdisjoint(self.plan.actor.options))
 
     @property
     def route(self) -> Route:
@@ -175,10 +182,6 @@ class Job:
     def run_time(self) -> int:
         return int((self._ended_at - self._began_at) * 1000) if self._began_at and self._ended_at else 0
 
-    @property
-    def has_leases(self) -> bool:
-        return self.hold is Hold.GRANTED and bool(self.grant and self.grant.leased)
-
     def note_request(self) -> None:
         self.hold, self._asked_at = Hold.UNKNOWN, time.perf_counter()
 
@@ -193,7 +196,7 @@ class Job:
             self.accept(grant, self._asked_at)
 
     def accept(self, grant: Grant, asked_at: float) -> None:
-        self.hold, self.grant, self._asked_at = Hold.GRANTED, grant, asked_at
+        self.hold, self.grant, self.leased, self._asked_at = Hold.GRANTED, grant, grant.leased, asked_at
         self.attempts.sync(grant.now)
 
     def begin(self) -> None:
@@ -223,7 +226,7 @@ class Job:
         """
         if self.hold is Hold.NOTHING or self.hold is Hold.FREED:
             return
-        self.hold = Hold.FREED
+        self.hold, self.leased = Hold.FREED, ()
         has_only_quotas = self.grant and not (self.grant.leased or self.plan.circuit)
         if has_only_quotas or not (ending := self._ending()):
             return
@@ -237,29 +240,23 @@ class Job:
             send_finish(self.runtime.store, finish, is_last_work=False)
 
     def _ending(self) -> Ending | None:
-        grant, circuit, error = self.grant, self.plan.circuit, self.history.get("error", "")
-        if circuit and circuit.slow_run and self.ended_as != "failure" and self.run_time > circuit.slow_run:
-            self.ended_as, error = "failure", "The run was slow."
-            self.report("slow_run", next(claim.key for claim in self.claims if claim.counts_runs))
-        tells_circuit = self._circuit_must_hear()
-        claims = [
-            claim
-            for claim in self.claims
-            if claim.needs_finish
-            and (grant is None or claim.key in grant.leased or (claim.counts_runs and tells_circuit))
-        ]
-        if not claims:
-            return None
-        ending = Ending(self.token, claims, self.ended_as, bool(grant and grant.probe))
+        grant, ending, error = self.grant, Ending.of(self.token, self.claims), self.history.get("error", "")
+        if (circuit := ending.circuit) and self.plan.circuit:
+            slow_run = self.plan.circuit.slow_run
+            if slow_run and self.ended_as != "failure" and self.run_time > slow_run:
+                self.ended_as, error = "failure", "The run was slow."
+                self.report("slow_run", circuit.key)
+            if grant and circuit.key not in grant.leased and not self._circuit_must_hear(grant):
+                ending.circuit = None
+        ending.ended_as, ending.probe = self.ended_as, bool(grant and grant.probe)
         if self.ended_as == "failure":
-            ending.message_id, ending.actor = self.id, printable(self.actor_name)
-            ending.error = one_line(error)
-        return ending
+            ending.message_id, ending.actor, ending.error = self.id, printable(self.actor_name), one_line(error)
+        return ending if ending.locks or ending.circuit else None
 
-    def _circuit_must_hear(self) -> bool:
-        if self.ended_as != "success" or self.grant is None:
+    def _circuit_must_hear(self, grant: Grant) -> bool:
+        if self.ended_as != "success":
             return self.ended_as is not None
-        return self.grant.counts_success or self._ended_at - self._began_at > BRIEF_RUN_SECONDS
+        return grant.counts_success or self._ended_at - self._began_at > BRIEF_RUN_SECONDS
 
     def _hear_finished(self, finished: Finished | None) -> None:
         # The lease is renewed until the store has freed it. After a stall, it could otherwise lapse first.

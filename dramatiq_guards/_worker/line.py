@@ -6,9 +6,10 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from math import inf
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from dramatiq import Message, MessageProxy, Worker
+from msgspec import Struct
 
 from .._config.errors import ScriptError, StoreError
 from .._config.events import logger
@@ -32,7 +33,7 @@ _SPENT_COPIES_KEPT = 1000
 MOST_A_STEP = 32
 
 
-class Finish(NamedTuple):
+class Finish(Struct):
     ending: Ending
     #: Given the store's answer, or nothing if the store is down.
     on_answer: Callable[[Finished | None], None]

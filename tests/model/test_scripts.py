@@ -44,10 +44,10 @@ def test_the_quick_unlock_frees_only_its_own_lease(module_redis, monkeypatch, ot
         assert all(Start(f"other{number}", [wide], 60_000).run(store) for number in range(others))
         # Of twelve, those that stay are the ones that the state had no room for.
         for number in range(others - 3):
-            Step([Ending(f"other{number}", [wide])]).run(store)
+            Step([Ending(f"other{number}", [wide.key])]).run(store)
         if is_paused:
             Operator(store).steer("pause", [narrow.key], scopes={})
         clock.step(1000 * has_expired)
-        (finished,) = Step([Ending(token, [narrow])]).run(store).finished
+        (finished,) = Step([Ending(token, [narrow.key])]).run(store).finished
         (state,) = Operator(store).describe([narrow.key], idle_too=True)
         assert (bool(finished.lost), state.holders, bool(state.paused_by)) == (has_expired, min(others, 3), is_paused)

@@ -61,8 +61,8 @@ class Workers:
             step.priorities = [0] * len(addresses)
             while self.running and self.running[0][0] <= clock.now:
                 taken = self.running.pop(0)[1]
-                claims = [claim for claim in self.claims[taken.id] if claim.needs_finish]
-                step.endings.append(Ending(taken.token, claims, ended_as, taken.grant.probe, taken.id))
+                step.endings.append(ending := Ending.of(taken.token, self.claims[taken.id]))
+                ending.ended_as, ending.probe, ending.message_id = ended_as, taken.grant.probe, taken.id
                 step.done.append(Done(taken.token, taken.id, taken.origin, copied=False, unused=False))
             stepped = step.run(self.store)
             for taken in stepped.taken:

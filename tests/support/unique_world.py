@@ -116,7 +116,7 @@ class UniqueWorld:
         self.busy_until = max(self.busy_until, self.clock.now + (back_in or 0) + LEASE) if fate != "success" else 0
         origin = self._rejoin(run) if fate == "back in line" else None
         if fate != "killed":
-            Step([Ending(run.token, [CLAIM], "success" if fate == "success" else None)]).run(self.store)
+            Step([Ending(run.token, [KEY], None, "success" if fate == "success" else None)]).run(self.store)
         if fate.startswith("killed"):
             self.queue += [] if run.taken else [message]
             return

@@ -324,8 +324,8 @@ class World:
 
     @staticmethod
     def _ending(run):
-        claims = [claim for claim in run.claims.values() if claim.needs_finish]
-        return Ending(run.token, claims, "failure" if run.fails else "success", run.grant.probe, run.message.id)
+        ending, ended_as = Ending.of(run.token, list(run.claims.values())), "failure" if run.fails else "success"
+        return replace(ending, ended_as=ended_as, probe=run.grant.probe, message_id=run.message.id)
 
     def _retry(self, run):
         message = run.message

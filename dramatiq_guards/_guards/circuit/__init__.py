@@ -17,7 +17,6 @@ from .. import CIRCUIT, ActorGuard
 
 class CircuitClaim(Claim, frozen=True, tag="circuit"):
     kind = "circuit"
-    counts_runs = True
 
     threshold: int
     decay: int

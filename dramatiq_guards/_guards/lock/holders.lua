@@ -70,16 +70,14 @@ function holders.remove(key, token)
   return lease
 end
 
--- Frees a lock at the end of its run.
-function holders.finish(claim, ending, result, has_line)
-  local holder = holders.remove(claim.key, ending.token)
-  if not holder then
-    result.lost = claim.key
-    return
-  end
-  local state, held = states.of(claim.key), now - holder.since
+-- Frees a lock at the end of its run. Returns the lease, or nothing if it had ended.
+function holders.finish(key, token, has_line)
+  local holder = holders.remove(key, token)
+  if not holder then return nil end
+  local state, held = states.of(key), now - holder.since
   state.hold_time = has_line and math.ceil(0.8 * (state.hold_time or held) + 0.2 * held) or nil
   state.remembered = has_line and now + request.lease or nil
+  return holder
 end
 
 return holders

@@ -54,7 +54,6 @@ class Rule(Struct, frozen=True, omit_defaults=True):
 
 class RateClaim(Claim, frozen=True, tag="rate"):
     kind = "rate"
-    needs_finish = False
 
     rules: tuple[Rule, ...]
     #: The value of the limit's ``by``, if it has one.
@@ -81,9 +80,10 @@ def rules_of(claims: Sequence[Claim]) -> Iterator[tuple[str, int, Rule]]:
 
 def never_fitting(claims: Sequence[Claim]) -> tuple[str, Rule] | None:
     """A rule whose cost is more than it ever allows, with its key."""
-    for key, _, rule in rules_of(claims):
-        if rule.cost > rule.capacity:
-            return key, rule
+    for claim in claims:
+        for rule in claim.rules if isinstance(claim, RateClaim) else ():
+            if rule.cost > rule.capacity:
+                return claim.key, rule
     return None
 
 
