@@ -18,10 +18,10 @@ from werkzeug.test import Client
 
 from dramatiq_guards import Control, Limit, install, web
 from dramatiq_guards._cli.output import json_text
+from dramatiq_guards._lines import Arrival, Join, Start
 from dramatiq_guards._lines.claims import stored
-from dramatiq_guards._lines.protocol import Arrival, Join, Start
 from dramatiq_guards._store.scripts import lua_files, script
-from dramatiq_guards._worker.guard import gate_of
+from dramatiq_guards._worker import gate_of
 
 JOINED_AT_ONCE = 100
 OPEN_PAGES, REFRESH_SECONDS, SHARE_SECONDS = 10, 2, 10

@@ -10,8 +10,8 @@ from support.fleet import Fleet
 from support.servers import RedisServer
 
 from dramatiq_guards._guards.rate.claim import RateClaim, Rule
+from dramatiq_guards._lines import Arrival, Done, Join, Step
 from dramatiq_guards._lines.claims import Needs, Route, stored
-from dramatiq_guards._lines.protocol import Arrival, Done, Join, Step
 from dramatiq_guards._ops.operator import Operator
 from dramatiq_guards._store import Store
 

@@ -10,10 +10,10 @@ from ._config.policies import DROP, WAIT, Backoff, Jitter
 from ._guards.rate.charges import observe, settle
 from ._limiter import Limiter
 from ._limiter.acquisition import Grant
-from ._ops.control import Control
+from ._ops import Control
 from ._ops.messages import MessageStatus, WaitingMessage
 from ._ops.status import KeyStatus
-from ._worker.guard import RateLimited, ThrottlesExceptions, Unique, WithoutOverlapping, install
+from ._worker import RateLimited, ThrottlesExceptions, Unique, WithoutOverlapping, install
 
 __all__ = [
     "DROP",

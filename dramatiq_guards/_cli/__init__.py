@@ -17,8 +17,7 @@ from rich.live import Live
 
 from .._config.errors import ConfigurationError, StoreError
 from .._dramatiq.libraries import import_django_actors
-from .._ops import wording
-from .._ops.control import Control
+from .._ops import Control, wording
 from .._store.connection import REDIS_ERRORS
 from . import output
 from .output import console, json_text, print_lines, progress_bar

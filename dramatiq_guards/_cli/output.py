@@ -15,8 +15,8 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
+from .._config import Setting
 from .._config.keys import one_line, printable
-from .._config.settings import Setting
 from .._ops import wording
 from .._ops.explain import Explanation
 from .._ops.messages import MessageStatus, WaitingMessage

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 from dramatiq import MessageProxy
 
+from .._config import Options
 from .._config.events import EventKind
 from .._config.keys import KeyPattern
 from .._config.parameters import Reader
 from .._config.policies import DROP, WAIT, Policy, policy
-from .._config.settings import Options
 from .._lines.claims import Claim
 
 

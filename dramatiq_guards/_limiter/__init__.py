@@ -21,8 +21,8 @@ from .._guards.rate import RateClaims
 from .._guards.rate.charges import Charges, Correct, Corrections
 from .._guards.rate.claim import RateClaim, Rule, keys_to_pause, never_fitting, rules_of, units_of
 from .._lines.claims import Claim
+from .._worker import gate_of, guards_of
 from .._worker.gate import Gate
-from .._worker.guard import gate_of, guards_of
 from .acquisition import Acquisition, Grant
 
 

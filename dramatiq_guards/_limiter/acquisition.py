@@ -16,7 +16,7 @@ from .._config.headers import Headers, quotas_in
 from .._config.limits import optional_limiter
 from .._guards import split_key
 from .._guards.rate.charges import Charges, Correct, real_costs
-from .._lines import protocol
+from .._lines import Grant as StoreGrant
 from .._lines.claims import Claim
 from .._store import Request, Store
 from .._worker.runtime import Runtime
@@ -28,7 +28,7 @@ _UNKNOWN_WAIT = 60_000
 
 
 class Acquired(Struct):
-    grant: protocol.Grant | None = None
+    grant: StoreGrant | None = None
     #: What holds the caller back, and for how long. A pause with no end has no wait.
     key: str = ""
     wait: int | None = None

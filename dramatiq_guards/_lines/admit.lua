@@ -1,6 +1,6 @@
 -- For a message in a thread's hands: starts it, puts it in line, or says what blocks it. If it is a waiter that this
 -- token has taken, its grant is undone first.
--- See Admit in protocol.py. The body is the message.
+-- See Admit in __init__.py. The body is the message.
 local grants = require('grants')
 local obstacles = require('obstacles')
 local pauses = require('pauses')

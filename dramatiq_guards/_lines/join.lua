@@ -1,5 +1,5 @@
 -- Puts messages that have no thread in line, or to sleep.
--- See Join in protocol.py. The bodies are the messages.
+-- See Join in __init__.py. The bodies are the messages.
 local obstacles = require('obstacles')
 local records = require('records')
 local request = require('request')

@@ -6,8 +6,8 @@ from dramatiq import Actor, Broker
 from dramatiq.brokers.redis import RedisBroker
 from dramatiq.brokers.stub import StubBroker
 
+from .._config import Settings
 from .._config.errors import ConfigurationError
-from .._config.settings import Settings
 from .._dramatiq.brokers import rabbitmq_address, why_no_copies
 from .._store import Store
 from .._store.clients import address_of, check_client, client_for

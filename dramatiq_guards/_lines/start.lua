@@ -1,5 +1,5 @@
 -- Starts a message if all its claims are free and nobody waits for them. This is the common case, so it
--- does without the code for lines. See Start in protocol.py.
+-- does without the code for lines. See Start in __init__.py.
 local claims = require('claims')
 local request = require('request')
 

@@ -1,4 +1,4 @@
--- All that a process has to tell and to take, in one round trip. See Step in protocol.py.
+-- All that a process has to tell and to take, in one round trip. See Step in __init__.py.
 local request = require('request')
 
 local input = request.input

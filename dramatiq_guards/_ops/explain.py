@@ -4,11 +4,10 @@ import re
 from enum import Enum
 from typing import Any, NamedTuple
 
-from .._config import values
+from .._config import Setting, values
 from .._config.keys import printable
 from .._config.limits import Limit
 from .._config.schema import ATTEMPT_OPTIONS, OPTIONS, ORDER_OPTIONS, details_of
-from .._config.settings import Setting
 from .._worker.gate import Gate
 
 _DURATIONS = {

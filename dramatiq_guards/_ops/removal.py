@@ -11,8 +11,8 @@ from .._config.events import logger
 from .._dramatiq.brokers import resend
 from .._dramatiq.history import History, decoded, history_of, with_history
 from .._dramatiq.libraries import show_as_purged
+from .._lines import Done, Step, Taken
 from .._lines.claims import broker_prefix
-from .._lines.protocol import Done, Step, Taken
 from .._store.clients import pattern_for
 from .._worker.gate import Gate
 from .operator import Operator, batches, operator_of

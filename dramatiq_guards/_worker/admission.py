@@ -10,7 +10,7 @@ from .._config.policies import DROP, WAIT, Action, Policy
 from .._dramatiq.history import History, has_run
 from .._guards import RATE, UNIQUE, split_key
 from .._guards.rate.claim import Rule, never_fitting, rules_of
-from .._lines.protocol import Admission, Admit, Start
+from .._lines import Admission, Admit, Start
 from .._store import Request
 from . import outcomes
 from .job import Job, first_of_each_kind

@@ -12,8 +12,7 @@ from dramatiq.common import q_name
 from dramatiq.errors import DecodeError
 
 from .._config.events import logger
-from .._dramatiq import brokers
-from .._dramatiq.worker import is_consumer_thread
+from .._dramatiq import brokers, is_consumer_thread
 from .intake import take_in
 from .line import TakenMessage
 from .runtime import Runtime

@@ -19,9 +19,9 @@ from .._config.errors import LimitExceeded, MaxAttemptsExceeded, StoreError
 from .._config.events import logger
 from .._config.headers import RetryAfter
 from .._config.schema import HISTORY, MESSAGE_OPTIONS
+from .._dramatiq import wait_for_cancelled_coroutine
 from .._dramatiq.brokers import broker_errors, resend
 from .._dramatiq.history import History, history_of, with_history
-from .._dramatiq.worker import wait_for_cancelled_coroutine
 from .._guards import UNIQUE
 from . import ordered
 from .admission import admit

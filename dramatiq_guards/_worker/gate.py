@@ -7,14 +7,14 @@ from typing import Any, cast
 
 from dramatiq import Actor, Broker, Message, MessageProxy, Middleware, Worker
 
+from .._config import Settings
 from .._config.errors import ConfigurationError
 from .._config.events import logger
 from .._config.keys import KeyPattern
 from .._config.message_options import encode_for_sending
-from .._config.settings import Settings
+from .._dramatiq import check_shape, filter_worker_log, wrap_function
 from .._dramatiq.brokers import restore_if_resent
 from .._dramatiq.libraries import lengthen_default_lives
-from .._dramatiq.worker import check_shape, filter_worker_log, wrap_function
 from .._guards import RATE, ActorGuard
 from .._guards.rate import RateClaims, RateGuard
 from .._lines.placement import check_store

@@ -10,8 +10,8 @@ from typing import Literal
 from msgspec import Struct
 
 from .._config.errors import ScriptError, StoreError
+from .._lines import Ending, Step
 from .._lines.claims import Claim
-from .._lines.protocol import Ending, Step
 from .._store import Request, Store
 from .._store.background import Background
 

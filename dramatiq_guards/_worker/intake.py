@@ -16,7 +16,7 @@ from .._dramatiq.brokers import resend_all
 from .._dramatiq.history import OF_ONE_WAIT, History, history_of
 from .._dramatiq.libraries import close_old_connections, needs_hooks_on_arrival, show_as_delayed
 from .._guards.rate.claim import never_fitting
-from .._lines.protocol import Join, Joined
+from .._lines import Join, Joined
 from .job import Job
 from .line import MOST_A_STEP
 from .outcomes import has_attempt_left

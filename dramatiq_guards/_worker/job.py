@@ -22,8 +22,8 @@ from .._dramatiq.history import History, add_history, history_of, with_history
 from .._dramatiq.libraries import CALLBACKS
 from .._guards import KINDS, split_key
 from .._guards.rate.charges import Charges
+from .._lines import Arrival, Ending, Finished, Grant, Join, Step
 from .._lines.claims import Claim, Needs, Route, StoredNeeds, stored
-from .._lines.protocol import Arrival, Ending, Finished, Grant, Join, Step
 from .attempts import Attempts
 from .heartbeat import Run
 from .line import Finish, TakenMessage

@@ -15,12 +15,12 @@ from .._config.errors import ScriptError, StoreError
 from .._config.events import logger
 from .._config.keys import printable
 from .._copies import Keep
+from .._dramatiq import consumed_queues, is_paused
 from .._dramatiq.history import decoded
-from .._dramatiq.worker import consumed_queues, is_paused
 from .._guards import UNREADABLE
+from .._lines import Arrival, Done, Ending, Finished, Join, Step, Stepped, Taken
 from .._lines.claims import pool_of, split_address
 from .._lines.placement import Placement
-from .._lines.protocol import Arrival, Done, Ending, Finished, Join, Step, Stepped, Taken
 from .heartbeat import Heartbeat
 
 T = TypeVar("T")

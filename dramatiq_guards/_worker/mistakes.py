@@ -4,8 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from dramatiq import Broker
 
-from .._config import values
-from .._config.settings import Settings
+from .._config import Settings, values
 from .._dramatiq.libraries import LONG_WAIT, callbacks_of, expiring_records
 from .._guards.rate import RateGuard
 from .attempts import max_retries

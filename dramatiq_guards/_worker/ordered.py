@@ -13,7 +13,7 @@ from .._config.errors import StoreError
 from .._dramatiq.brokers import resend
 from .._dramatiq.history import History, history_of, with_history
 from .._guards import LOCK
-from .._lines.protocol import Arrival
+from .._lines import Arrival
 from .job import Job
 from .outcomes import Wait
 from .plan import Plan

@@ -7,12 +7,12 @@ from typing import Any
 
 from dramatiq import Actor, MessageProxy
 
+from .._config import Options, Settings
 from .._config.errors import ConfigurationError
 from .._config.keys import printable
 from .._config.parameters import Parameters
 from .._config.policies import DROP
 from .._config.schema import ATTEMPT_OPTIONS, MESSAGE_OPTIONS, ORDER_OPTIONS, deadline
-from .._config.settings import Options, Settings
 from .._config.values import PRIORITY_BOUND, priority, weight
 from .._dramatiq.history import has_run, history_of
 from .._dramatiq.libraries import time_limit_of

@@ -6,14 +6,14 @@ from collections.abc import Callable
 
 from dramatiq import Broker, Worker
 
+from .._config import Settings
 from .._config.errors import StoreError
 from .._config.events import GuardEvent, Reporter, logger
-from .._config.settings import Settings
 from .._config.values import duration_text
 from .._copies import Copies
+from .._dramatiq import replace_work_queue, will_consume
 from .._dramatiq.brokers import confirm_deliveries
 from .._dramatiq.libraries import has_prometheus
-from .._dramatiq.worker import replace_work_queue, will_consume
 from .._guards import split_key
 from .._guards.rate.charges import Corrections
 from .._lines.claims import Route

@@ -12,9 +12,9 @@ from dramatiq import Broker, Message, MessageProxy
 
 from .._config.message_options import encode_for_sending, prepare_for_sending
 from .._config.schema import HISTORY, MESSAGE_OPTIONS
+from .._dramatiq import is_consumer_thread, is_worker_thread
 from .._dramatiq.brokers import is_resending
 from .._dramatiq.history import History, add_history
-from .._dramatiq.worker import is_consumer_thread, is_worker_thread
 from .delivery import Delivery, Phase, current
 from .gate import Gate
 from .job import Job

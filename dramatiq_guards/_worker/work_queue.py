@@ -13,8 +13,8 @@ from typing import Any
 
 from dramatiq import MessageProxy
 
-from .._dramatiq.worker import WorkItem
-from .._lines.protocol import Step
+from .._dramatiq import WorkItem
+from .._lines import Step
 from .._store import Store
 from .heartbeat import Heartbeat
 from .line import MOST_A_STEP, Finish, Line, TakenMessage

@@ -10,7 +10,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.utils.module_loading import import_string
 
 from .._config.errors import ConfigurationError
-from .._worker.guard import guards_of, install
+from .._worker import guards_of, install
 
 
 class GuardsConfig(AppConfig):

@@ -19,8 +19,8 @@ from .._config import values
 from .._config.errors import ConfigurationError
 from .._config.events import GuardEvent
 from .._config.values import Duration
-from .._ops.control import Control
-from .._worker.guard import gate_of, guards_of, install
+from .._ops import Control
+from .._worker import gate_of, guards_of, install
 from ._clock import POLL_SECONDS, Clock, TravellingCallers, real_seconds
 from ._progress import Enqueued, Progress
 

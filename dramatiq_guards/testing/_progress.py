@@ -7,7 +7,7 @@ from typing import Any
 from dramatiq import Broker, Message, MessageProxy, Middleware, Worker
 
 from .._config import values
-from .._ops.control import Control
+from .._ops import Control
 from .._worker.line import TakenMessage
 from .._worker.review import AGE as REVIEW_AGE
 from .._worker.runtime import Runtime

@@ -13,9 +13,9 @@ from support import wait_until
 
 from dramatiq_guards._copies import Copies
 from dramatiq_guards._dramatiq.brokers import resend_all
+from dramatiq_guards._worker import gate_of, install
 from dramatiq_guards._worker.consumer import wrap_consumers
 from dramatiq_guards._worker.gate import find_gate
-from dramatiq_guards._worker.guard import gate_of, install
 
 DELAY_QUEUE, WAITERS = "default.DQ", "{dramatiq-guards}:v3:waiters"
 

@@ -5,7 +5,7 @@ import pytest
 from support import wait_until
 
 from dramatiq_guards import StoreError
-from dramatiq_guards._lines.protocol import Join
+from dramatiq_guards._lines import Join
 from dramatiq_guards._store import Store, scripts
 
 DELETED = ["waiters", "needs", "users", "lanes", "groups", "counts", "actors", "addresses"]

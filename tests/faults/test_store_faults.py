@@ -12,7 +12,7 @@ from support.proxy import Proxy
 from support.servers import RedisServer
 
 from dramatiq_guards._guards.lock import LockClaim
-from dramatiq_guards._lines.protocol import Start, Step
+from dramatiq_guards._lines import Start, Step
 from dramatiq_guards._store import Store
 from dramatiq_guards._store.subscription import Listener
 from dramatiq_guards._worker import heartbeat

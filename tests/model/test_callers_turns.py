@@ -9,7 +9,7 @@ from support.clocks import SteppedRedis
 from dramatiq_guards._guards.rate.charges import Correct
 from dramatiq_guards._guards.rate.claim import RateClaim, Rule
 from dramatiq_guards._limiter.acquisition import Acquire
-from dramatiq_guards._lines.protocol import Start
+from dramatiq_guards._lines import Start
 from dramatiq_guards._store import Store
 
 pytestmark = pytest.mark.newest_only

@@ -10,7 +10,7 @@ from dramatiq.middleware import MiddlewareError, SkipMessage
 from support import wait_until
 
 from dramatiq_guards import ConfigurationError, install
-from dramatiq_guards._dramatiq.worker import WorkItem, replace_work_queue
+from dramatiq_guards._dramatiq import WorkItem, replace_work_queue
 
 
 class Hooks(dramatiq.Middleware):

@@ -7,7 +7,7 @@ from support.clocks import SteppedRedis
 
 import dramatiq_guards
 from dramatiq_guards._guards.lock import LockClaim
-from dramatiq_guards._lines.protocol import Ending, Start, Step
+from dramatiq_guards._lines import Ending, Start, Step
 from dramatiq_guards._ops.operator import Operator
 from dramatiq_guards._store import Store
 from dramatiq_guards._store.scripts import lua_files, script

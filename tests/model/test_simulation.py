@@ -12,7 +12,7 @@ from support.histories import history_count
 from support.rules import LEASE
 from support.world import ACTORS, Pool, World, circuit, lock, rate
 
-from dramatiq_guards._lines.protocol import Start
+from dramatiq_guards._lines import Start
 from dramatiq_guards._store import Store
 
 pytestmark = pytest.mark.newest_only

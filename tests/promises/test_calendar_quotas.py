@@ -17,8 +17,8 @@ from dramatiq_guards import ConfigurationError, Limit, Limiter, LimitExceeded, i
 from dramatiq_guards._guards.rate.charges import Change, Correct
 from dramatiq_guards._guards.rate.claim import RateClaim, Rule
 from dramatiq_guards._limiter.acquisition import Acquire
+from dramatiq_guards._lines import Arrival, Done, Join, Step
 from dramatiq_guards._lines.claims import Needs, Route, stored
-from dramatiq_guards._lines.protocol import Arrival, Done, Join, Step
 from dramatiq_guards._ops.operator import Operator
 from dramatiq_guards._ops.wording import quota_text
 from dramatiq_guards._store import Store

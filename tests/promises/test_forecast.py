@@ -13,7 +13,7 @@ from test_on_call import recording, send
 
 import dramatiq_guards
 from dramatiq_guards import Limit
-from dramatiq_guards._lines.protocol import Join
+from dramatiq_guards._lines import Join
 from dramatiq_guards._worker.heartbeat import Beat
 
 MINUTE = 60_000
@@ -31,7 +31,7 @@ class Workers:
     """Runs waiters through the real scripts on a stepped clock. Every run takes the same time."""
 
     def __init__(self, app, clock, run_time):
-        from dramatiq_guards._worker.guard import gate_of
+        from dramatiq_guards._worker import gate_of
 
         self.gate, self.clock, self.run_time = gate_of(app.broker), clock, run_time
         self.store, self.addresses = self.gate.runtime.store, set()
@@ -39,8 +39,8 @@ class Workers:
         self.claims, self.starts, self.running = {}, {}, []
 
     def send(self, actor, *arguments, **options):
+        from dramatiq_guards._lines import Arrival
         from dramatiq_guards._lines.claims import stored
-        from dramatiq_guards._lines.protocol import Arrival
 
         message = actor.message_with_options(args=arguments, attempts=1, **options)
         id, proxy = f"m{len(self.claims)}", dramatiq.MessageProxy(message)
@@ -52,7 +52,7 @@ class Workers:
         self.run(7)
 
     def run(self, milliseconds, ended_as="success"):
-        from dramatiq_guards._lines.protocol import Done, Ending, Step
+        from dramatiq_guards._lines import Done, Ending, Step
 
         clock, addresses, end = self.clock, list(self.addresses), self.clock.now + milliseconds
         while True:

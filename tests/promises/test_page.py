@@ -248,7 +248,7 @@ def test_a_limiters_total_says_when_it_is_only_of_the_longest_lines(tenants, mon
     monkeypatch.setattr("dramatiq_guards._ops.page.views._MOST_KEYS", 1)
     tenants.send(*"aaaabbbcc")
     assert "<span>6</span>" in client(tenants).get("/key?guard=rate&key=crm").text
-    monkeypatch.setattr("dramatiq_guards._ops.control._MOST_SUMMED", 2)
+    monkeypatch.setattr("dramatiq_guards._ops._MOST_SUMMED", 2)
     assert "<span>≥ 5</span>" in client(tenants).get("/key?guard=rate&key=crm").text
 
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from math import inf
 
 from dramatiq_guards._guards.unique import FollowSend, Numbered, NumberSend, Send, Unique, UniqueClaim
+from dramatiq_guards._lines import Admit, Arrival, Done, Ending, Join, Step
 from dramatiq_guards._lines.claims import Needs, Route, stored
-from dramatiq_guards._lines.protocol import Admit, Arrival, Done, Ending, Join, Step
 from dramatiq_guards._store import Store
 from dramatiq_guards._worker import heartbeat
 from dramatiq_guards._worker.heartbeat import Beat, Renew

@@ -11,8 +11,8 @@ from dramatiq_guards._guards.circuit import CircuitClaim
 from dramatiq_guards._guards.lock import LockClaim
 from dramatiq_guards._guards.rate.charges import Change, Correct
 from dramatiq_guards._guards.rate.claim import RateClaim, Rule
+from dramatiq_guards._lines import Admit, Arrival, Done, Ending, Join, Start, Step
 from dramatiq_guards._lines.claims import Needs, Route, stored
-from dramatiq_guards._lines.protocol import Admit, Arrival, Done, Ending, Join, Start, Step
 from dramatiq_guards._ops.operator import Operator
 from dramatiq_guards._ops.records import name_for
 from dramatiq_guards._store import Store

@@ -6,10 +6,9 @@ from typing import Any, Literal, NamedTuple
 from dramatiq import MessageProxy, RateLimitExceeded
 from dramatiq.middleware import TimeLimitExceeded
 
-from ..._config import values
+from ..._config import Options, values
 from ..._config.keys import PER_MESSAGE, KeyPattern, actor_scope, scoped_key, shared_key
 from ..._config.policies import DOUBLING, Timed, timed
-from ..._config.settings import Options
 from ..._dramatiq.history import history_of
 from ..._lines.claims import Claim
 from .. import CIRCUIT, ActorGuard

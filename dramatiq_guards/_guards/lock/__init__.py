@@ -5,12 +5,12 @@ from typing import Any
 
 from dramatiq import MessageProxy
 
+from ..._config import Options
 from ..._config.errors import ConfigurationError
 from ..._config.keys import KeyPattern, actor_scope, scoped_key, shared_key
 from ..._config.locks import Overlap, check_lock_count, holder_count_from_callable
 from ..._config.parameters import Reader
 from ..._config.policies import WAIT
-from ..._config.settings import Options
 from ..._lines.claims import Claim
 from .. import LOCK, ActorGuard
 

@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 from dramatiq import MessageProxy
 from msgspec.structs import replace
 
-from ..._config import values
+from ..._config import Options, Settings, values
 from ..._config.calendar import Calendar, Resets, calendar_of
 from ..._config.errors import ConfigurationError
 from ..._config.keys import KeyPattern, actor_scope, fields_of, is_literal, literal, printable, scoped_key
 from ..._config.limits import Limit, LimiterName, Limits, cost, limits, retuned
 from ..._config.parameters import CallParameters, Parameters, Reader, checked
-from ..._config.settings import Options, Settings
 from ..._lines.claims import Claim
 from .. import RATE, ActorGuard
 from .claim import RateClaim, Rule

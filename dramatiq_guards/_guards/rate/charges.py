@@ -17,8 +17,8 @@ from ..._config.events import logger
 from ..._config.headers import Headers, Quota, RetryAfter, quotas_in
 from ..._config.limits import LimiterName, optional_limiter, singular
 from ..._config.limits import cost as parse_cost
+from ..._lines import Grant
 from ..._lines.claims import Claim
-from ..._lines.protocol import Grant
 from ..._store import Request, Store
 from .claim import RateClaim, Rule, keys_to_pause, limits_for, rules_of, units_of
 

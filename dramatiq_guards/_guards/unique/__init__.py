@@ -17,15 +17,14 @@ import msgspec
 from dramatiq import Message, MessageProxy
 from msgspec import Struct
 
-from ..._config import values
+from ..._config import Options, values
 from ..._config.errors import ConfigurationError
 from ..._config.events import logger
 from ..._config.keys import KeyPattern, actor_scope, printable, scoped_key
 from ..._config.parameters import Parameters, Reader
-from ..._config.settings import Options
+from ..._dramatiq import is_composing
 from ..._dramatiq.history import History, add_history, has_run, history_of
 from ..._dramatiq.libraries import callbacks_of
-from ..._dramatiq.worker import is_composing
 from ..._lines.claims import Claim
 from ..._store import Request, Store
 from .. import UNIQUE, ActorGuard

@@ -21,10 +21,9 @@ from ..._config.events import logger
 from ..._config.keys import printable
 from ..._guards import KINDS
 from ..._store.connection import REDIS_ERRORS
-from ..._worker.guard import gate_of
+from ..._worker import gate_of
 from ..._worker.metrics import Gauges
-from .. import wording
-from ..control import Control
+from .. import Control, wording
 from ..operator import ChangedError, operator_of
 from ..overrides import SETTABLE_KINDS
 from .actions import ACTIONS, ASK_FIRST, Action, state_of

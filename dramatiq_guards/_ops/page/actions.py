@@ -5,8 +5,7 @@ from typing import Any
 from werkzeug.datastructures import MultiDict
 from werkzeug.exceptions import BadRequest
 
-from .. import wording
-from ..control import Control
+from .. import Control, wording
 from ..keys import ExactKey
 from ..records import NEVER
 from ..status import KeyStatus

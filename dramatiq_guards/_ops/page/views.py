@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ..._config.errors import ConfigurationError
-from ..control import Control
+from .. import Control
 from ..keys import ExactKey
 
 _MOST_KEYS, _MOST_MESSAGES = 50, 20
