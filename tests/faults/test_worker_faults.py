@@ -203,9 +203,11 @@ def test_worker_clocks_a_minute_apart(fleet):
         SKEW="0",
     )
     workers.start(1), workers.start(1, SKEW="60")
-    workers.run("for number in range(50): job.send(number)")
-    runs = workers.wait_for("run", 50)
-    assert len({run["pid"] for run in runs}) == 2
+    runs = []
+    # On a busy machine, one worker can be first for each of 50 messages.
+    while len({run["pid"] for run in runs}) < 2:
+        workers.run("for number in range(50): job.send(number)")
+        runs = workers.wait_for("run", len(runs) + 50)
     assert most_in_window([run["start"] for run in runs], 1) <= 10
     assert most_at_once(spans(run for run in runs if run["number"] % 2)) == 1
 
