@@ -17,8 +17,9 @@ from dramatiq_guards._lines import Join
 from dramatiq_guards._worker.heartbeat import Beat
 
 MINUTE = 60_000
-#: The last ones have locks that come free together, and groups that take turns at their second quota.
-SEEDS = [*range(30), 55, 101, 121]
+#: The last ones have locks that come free together, groups that take turns at their second quota, and buckets whose
+#: margins decide who goes next.
+SEEDS = [*range(30), 55, 101, 121, 1168, 1328]
 LIMITERS = {
     "shared": "3/10s",
     "steady": Limit("1/3s", burst=2),

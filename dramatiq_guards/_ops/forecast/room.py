@@ -57,7 +57,9 @@ class _Bucket:
         return math.ceil(max(at, self._time) + excess * rule.period / rule.count) if excess > 1e-6 else at
 
     def take(self, rule: Rule, amount: float, at: float) -> None:
-        self._level, self._time = min(self._level_at(rule, at) + amount, rule.burst or 0), max(at, self._time)
+        # One that has all but run empty starts to leak again a margin later.
+        lag = rule.margin if self._time + self._level * rule.period / rule.count <= at + rule.margin else 0
+        self._level, self._time = min(self._level_at(rule, at) + amount, rule.capacity), max(at + lag, self._time)
 
 
 class _Calendar:
