@@ -145,7 +145,7 @@ class Options:
             self._give(name, values.explained(partial(decoded, name), message[name], where), "message")
         for name in self.given:
             # An option that is present but off, as from a setting, excuses its details.
-            if (main := OPTIONS[name].needs) and main not in actor.options and not self.is_on(main):
+            if (main := OPTIONS[name].requires) and main not in actor.options and not self.is_on(main):
                 raise ConfigurationError(
                     f"Actor {actor.actor_name!r} has {name}={values.shown(self[name])}, which does "
                     f"nothing without {main}. Add {main}, or remove {name}."

@@ -1,6 +1,7 @@
 """What ``rate_limit`` and ``limiters`` accept, and how ``DRAMATIQ_GUARDS_LIMIT_<NAME>`` retunes a limiter."""
 
 import copy
+import inspect
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -194,14 +195,15 @@ class Limit:
         return limit
 
     def keywords(self) -> dict[str, Any]:
-        """Those that were given."""
-        cost = self.cost if self.weighted else None
-        keywords = {"by": self.by, "cost": cost, "unit": self.unit, "burst": self.burst, "resets": self.resets}
+        """Those that were given. Each is kept under its own name, as ``None`` if it was not."""
+        keywords = {name: getattr(self, name) for name in LIMIT_KEYWORDS if name != "cost" or self.weighted}
         return {name: value for name, value in keywords.items() if value is not None}
 
     def __repr__(self) -> str:
         return f"Limit({self.rate!r}{''.join(f', {name}={value!r}' for name, value in self.keywords().items())})"
 
+
+LIMIT_KEYWORDS = list(inspect.signature(Limit).parameters)[1:]
 
 #: What ``rate_limit`` accepts. Text is a rate or a limiter's name.
 RateLimit = str | Enum | Limit | Sequence[str | Enum | Limit] | Callable[..., Any] | None

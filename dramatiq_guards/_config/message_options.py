@@ -1,7 +1,6 @@
 """The options of one message: checked and encoded by its sender, and decoded by the worker."""
 
 import difflib
-import inspect
 import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
@@ -14,7 +13,7 @@ from . import values
 from .calendar import calendar_of
 from .errors import ConfigurationError
 from .keys import PER_MESSAGE, literal
-from .limits import Limit
+from .limits import LIMIT_KEYWORDS, Limit
 from .locks import Overlap
 from .policies import Action, Backoff, Jitter
 from .schema import HISTORY, MESSAGE_OPTIONS, OPTIONS
@@ -22,7 +21,7 @@ from .schema import HISTORY, MESSAGE_OPTIONS, OPTIONS
 #: How alike two names must be. One slip in "rate_limit" is above this, and "rate_limit_group" is below.
 _NEAR_MISS = 0.88
 _NEXT_STEP, _GROUP_CALLBACKS = "pipe_target", "group_completion_callbacks"
-_LIMIT_FIELDS = {"weighted", *inspect.signature(Limit).parameters}
+_LIMIT_FIELDS = {"rate", "weighted", *LIMIT_KEYWORDS}
 
 
 def prepare_for_sending(options: dict[str, Any], other_options: Collection[str]) -> None:

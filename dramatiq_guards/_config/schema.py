@@ -19,7 +19,7 @@ class Field(NamedTuple):
     parse: Callable[[Any], Any]
     default: Any = None
     #: The option that must be on for this one to mean anything.
-    needs: str | None = None
+    requires: str | None = None
     #: Whether a variable can express it.
     from_text: bool = True
 
@@ -165,12 +165,13 @@ OPTIONS = {
 
 def details_of(option: str) -> list[str]:
     """The options that mean something only if this one is on."""
-    direct = [name for name, field in OPTIONS.items() if field.needs == option]
+    direct = [name for name, field in OPTIONS.items() if field.requires == option]
     return [each for name in direct for each in (name, *details_of(name))]
 
 
 #: The options that every guard has in common.
 ATTEMPT_OPTIONS = {"retry_until", "max_exceptions", "count_releases"}
+#: Those that order a line. An actor pays for each that is not ``None``.
 ORDER_OPTIONS = {"wait_priority", "fair_key", "fair_weight"}
 #: The options that one message may have.
 MESSAGE_OPTIONS = frozenset(

@@ -13,6 +13,7 @@ local input, now = request.input, request.now
 local arrival, unique = input.arrival, input.unique
 local collapsing = unique and require('collapsing')
 
+-- `won` has the keys at which a taken waiter has had its turn already.
 local function start(asking, taken, won)
   local needs, waiter = records.needs_of(asking), asking
   if taken then

@@ -1,4 +1,4 @@
-"""What a message needs, as the store's scripts read it."""
+"""A message's needs, as the store's scripts read them: its claims, and what ranks it among the waiters."""
 
 import base64
 import hashlib
@@ -38,7 +38,7 @@ class Claim(Struct, frozen=True, omit_defaults=True, tag_field="kind"):
         return False
 
     def has_failed(self) -> bool:
-        """Whether its message goes after those that have not."""
+        """Whether its message has failed, and so goes after those that have not at this key."""
         return False
 
     def without_cost(self) -> "Claim":

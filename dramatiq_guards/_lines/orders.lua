@@ -1,4 +1,5 @@
 -- A lock for one has an order: its waiters by priority and age. With a `fair_key` it has one for each tenant.
+-- A lock for several has one only to count its waiters, if it turns messages away (see `LockClaim.has_order`).
 --
 -- A waiter is in the order of each of its locks from when it joins until it starts, and has one rank in them all.
 -- That never changes, so the best waiter is first in each of its orders, and orders cannot deadlock.

@@ -59,12 +59,10 @@ local function leave_first_format(key)
 end
 
 local function leave_second_format(key, address, priority)
-  local part, turns = address .. ':' .. key, V2 .. 'turns:'
+  local part, turns = address .. ':' .. key, string.format('%010.0f:', priority + 2 ^ 31) .. key
   redis.call('SADD', old_waiters.KEYS, V2 .. 'line:' .. part, V2 .. 'seats:' .. part, V2 .. 'lock-seats:' .. part)
-  redis.call('SADD', old_waiters.KEYS, V2 .. 'lines:' .. key, turns .. ranks.priority(priority) .. ':' .. key)
-  if string.find(key, '^circuit:') then
-    redis.call('SADD', old_waiters.KEYS, turns .. ranks.priority(priority, true) .. ':' .. key)
-  end
+  redis.call('SADD', old_waiters.KEYS, V2 .. 'lines:' .. key, V2 .. 'turns:0' .. turns)
+  if string.find(key, '^circuit:') then redis.call('SADD', old_waiters.KEYS, V2 .. 'turns:1' .. turns) end
 end
 
 local function count_down(total, field)

@@ -19,7 +19,18 @@ from .._lines.totals import Totals, milliseconds, pairs, read_totals
 from .._store import Store
 from .._store.clients import pattern_for
 from .._worker.gate import Gate
-from .records import KeyState, Needs, Pools, Priority, Waiter, name_for, priority_text, tenant_text, ticket_text
+from .records import (
+    KeyState,
+    Needs,
+    Pools,
+    Priority,
+    Waiter,
+    name_for,
+    name_in_order,
+    priority_text,
+    rank_text,
+    tenant_text,
+)
 
 T = TypeVar("T")
 Condition = Literal["open", "paused", "overridden"]
@@ -219,7 +230,7 @@ class Operator:
             [("ZRANGE", f"{self.lines}order:{key}", 0, most - 1)]
             + [("ZRANGE", lane, 0, (most - 1) // len(lanes)) for lane in lanes]
         )
-        names = [*(each.name for each in fronts), *map(bytes.decode, chain(*members)), *map(_name_in_order, order)]
+        names = [*(each.name for each in fronts), *map(bytes.decode, chain(*members)), *map(name_in_order, order)]
         return list(dict.fromkeys(names))[:most]
 
     def timers(self, timers: Iterable[tuple[str, str]]) -> list[float]:
@@ -246,12 +257,12 @@ class Operator:
 
     def ahead_in_order(self, waiter: Waiter) -> tuple[int, Waiter | None]:
         """For one that is behind at a lock: how many it is behind, and the first of them. See orders.lua."""
-        tenant, (priority, ticket) = tenant_text(dict(waiter.orders).get(waiter.at or "")), waiter.rank_in_order
-        name, rank = f"{self.lines}order:{waiter.at}", priority_text((False, priority)) + ticket_text(ticket)
+        tenant = tenant_text(dict(waiter.orders).get(waiter.at or ""))
+        name, rank = f"{self.lines}order:{waiter.at}", rank_text(waiter.rank_in_order)
         spans = [(name, f"[{tenant}{each}\t", f"({tenant}{each}\t{rank}") for each in self.pools.due]
         counts = self.read([("ZLEXCOUNT", *span) for span in spans])
         firsts = self.read([("ZRANGEBYLEX", *span, "LIMIT", 0, 1) for span in spans])
-        found = self.place(self.waiters([_name_in_order(member) for first in firsts for member in first]))
+        found = self.place(self.waiters([name_in_order(member) for first in firsts for member in first]))
         return sum(counts), min(found, key=lambda each: each.rank_in_order, default=None)
 
     def steer(self, action: str, names: Sequence[str], **more: object) -> list[Any]:
@@ -265,11 +276,6 @@ class Operator:
 
 def operator_of(gate: Gate) -> Operator:
     return Operator(gate.runtime.store)
-
-
-def _name_in_order(member: bytes) -> str:
-    """After its tab, a member of an order has a priority, a ticket and a waiter's name."""
-    return member.decode().partition("\t")[2][len(priority_text((False, 0)) + ticket_text(0)) :]
 
 
 def _given(**fields: object) -> dict[str, object]:

@@ -19,8 +19,10 @@ NEVER = 9e13
 #: As in pools.lua.
 _GONE_AFTER, _BUSY_AFTER = 3000, 50
 
-#: Whether it goes after all that have not failed, and then its priority.
+#: In a line: whether that is a circuit's and it has failed, and then its priority.
 Priority = tuple[bool, int]
+#: In an order: its priority, and then its ticket.
+Rank = tuple[int, int]
 
 
 def name_for(id: str) -> str:
@@ -39,8 +41,13 @@ def priority_text(priority: Priority) -> str:
     return f"{priority[0]:d}{priority[1] + 2**31:010}"
 
 
-def ticket_text(ticket: int) -> str:
-    return f"{ticket + int(NEVER):015}"
+def rank_text(rank: Rank) -> str:
+    return f"{priority_text((False, rank[0]))}{rank[1] + int(NEVER):015}"
+
+
+def name_in_order(member: bytes) -> str:
+    """After its tab, a member of an order has a rank and a waiter's name."""
+    return member.decode().partition("\t")[2][len(rank_text((0, 0))) :]
 
 
 class Claim(Struct, gc=False):
@@ -122,7 +129,7 @@ class Waiter(Struct, gc=False):
         return [(key, needs.tenant if needs.fair and not needs.ordered else None) for key in needs.orders]
 
     @property
-    def rank_in_order(self) -> tuple[int, int]:
+    def rank_in_order(self) -> Rank:
         return 0 if self.needs.ordered else self.priority, self.ticket
 
 
@@ -206,6 +213,7 @@ class KeyState(Struct, gc=False):
     #: The key itself, or its scope.
     paused_by: str | None = None
     open_until: int | None = None
+    #: Whether so few messages opened it that they may be at fault themselves.
     doubtful: bool = False
     opening: OpeningState | None = None
     #: For a circuit: the runs that it has counted, and how many may run at once while it restarts.

@@ -80,7 +80,8 @@ def _ask(job: Job) -> Outcome | None:
     if job.plan.is_ordered and not job.taken and has_order(job):
         return join_on_arrival(job)
     is_unique = job.plan.unique and job.claim_of(UNIQUE.name)
-    if job.actor_name in job.runtime.crowded or job.taken or job.ticket or is_unique:
+    has_lately_waited = job.actor_name in job.runtime.crowded
+    if has_lately_waited or job.taken or job.ticket or is_unique:
         return _start_or_wait(job)
     return None if _start(job) else _start_or_wait(job)
 

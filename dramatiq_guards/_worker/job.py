@@ -37,7 +37,7 @@ BRIEF_RUN_SECONDS = 0.02
 
 
 class Hold(Enum):
-    """What the store has under a job's token."""
+    """What the store has under a job's token, which names this one run of the message."""
 
     NOTHING = auto()
     #: It was asked, and its answer has not been read. It may have given the locks.
@@ -51,6 +51,7 @@ class Job:
     _needs: Needs | None = None
     ticket: int | None = None
     _origin: str | None = None
+    #: ``History`` describes these three.
     remaining, has_paid, is_early = 0, False, False
     hold = Hold.NOTHING
     grant: Grant | None = None

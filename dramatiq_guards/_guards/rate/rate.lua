@@ -9,9 +9,11 @@
 -- counter, and then:
 --   used()                   returns what counts now
 --   room_at(wanted)          returns when so much more will fit. There may be no counter
---   charge(amount, warm_up)  sets `time`, `amount` and `ends`, and returns a receipt: any number that `refund` needs
+--   charge(amount, warm_up)  sets `time`, `amount` and `ends`, and returns a receipt: any number that `refund` needs.
+--                            An idle key's first start counts as `warm_up` later
 --   refund(amount, receipt)  gives back what has not been forgotten yet
--- Rules of one period share a counter's id, so a deploy can hand an algorithm another's counter.
+-- It must count a start for the margin too. Rules of one period share a counter's id, so a deploy can hand an
+-- algorithm another's counter.
 local request = require('request')
 local states = require('states')
 
@@ -22,6 +24,7 @@ local function rule_in_force(key, rule)
   return request.has_overrides() and require('overrides').rule(key, rule) or rule
 end
 
+-- It may be given a counter in place of the rule, so `counter_to_charge` must copy each field that this reads.
 function rate.algorithm_of(rule)
   return rule.burst and require('bucket') or rule.resets and require('calendar') or require('window')
 end

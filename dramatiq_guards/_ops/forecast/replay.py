@@ -191,7 +191,7 @@ class Replay:
         return front
 
     def _goes_first(self, one: Waiter, other: Waiter, key: str) -> bool:
-        """A group ranks its lanes by the prioritys at its last key and the turns at its first."""
+        """A group ranks its lanes by the priorities at its last key and the turns at its first."""
         priority_key, fixed = key, one.needs.fixed
         if key in fixed and fixed == other.needs.fixed and one.address == other.address:
             key, priority_key = fixed[0], fixed[-1]
