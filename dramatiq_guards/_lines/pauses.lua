@@ -9,7 +9,7 @@ local now, NEVER = request.now, request.NEVER
 local LONG_STOP = 61000
 local pauses = {}
 
--- Only an operator gives a pause no end.
+-- Until when an operator has paused the key. Only an operator gives a pause no end.
 function pauses.halted_until(key)
   local state, of_scope = states.of(key), request.has_overrides() and require('overrides').on(key).paused
   return math.max(state.halted or 0, state.paused == NEVER and state.paused or 0, of_scope or 0)

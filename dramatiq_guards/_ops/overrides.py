@@ -48,15 +48,15 @@ def override_for(gate: Gate, keys: Sequence[str], value: str | int) -> tuple[str
 def _declared(gate: Gate, key: str) -> dict[KeyPattern, Claim]:
     """The limits that the code gives this key, or the keys in this scope."""
     kind, _, name = key.partition(":")
-    guards = [plan.guards[kind].declared for plan in gate.plans() if kind in plan.guards]
+    by_guard = [plan.guards[kind].declared for plan in gate.plans() if kind in plan.guards]
     limiter = name_of(scope_of(key) or "")
     if kind == RateClaim.kind and (limiter in gate.settings.limiters or limiter in gate.settings.limit_variables):
-        guards.insert(0, RateClaims.for_callers(LimiterName(limiter), gate.settings).declared)
+        by_guard.insert(0, RateClaims.for_callers(LimiterName(limiter), gate.settings).declared)
     # The messages whose `by` gave nothing count as one more tenant, as in overrides.lua.
     name = re.sub(r"^([^:]*)~none$", r"\1:", name)
     return {
         pattern: claim
-        for declared in guards
+        for declared in by_guard
         for pattern, claim in declared.items()
         if pattern.matches(name) or is_in(f"{kind}:{pattern.start}", key)
     }

@@ -15,7 +15,7 @@ function actions.wake(key)
   lines.wake(key)
 end
 
--- Reads `duration`, and `scopes`: the set of the keys whose pause also holds for all the keys in them.
+-- Reads `duration`, and `scopes`: by key, whether its pause also holds for all the keys in it.
 function actions.pause(key)
   local ends = input.duration and request.now + input.duration or request.NEVER
   require('pauses').pause(key, ends, true)

@@ -28,7 +28,7 @@ def wrap_hooks(broker: Broker) -> None:
         hooks[_WRAPPED] = True
         if isinstance(each, Results):
             for name in ("after_skip_message", "after_process_message"):
-                hooks[name] = _storing_when_done(getattr(each, name), each.store_results)
+                hooks[name] = _storing_when_done(getattr(each, name), each)
         if isinstance(each, Pipelines | Callbacks | GroupCallbacks) or each in workflows:
             hooks["after_process_message"] = _going_on_after_the_locks(each.after_process_message)
         if isinstance(each, Retries | Callbacks | Results):
@@ -51,13 +51,13 @@ def _going_on_after_the_locks(hook: Hook) -> Hook:
     return going_on
 
 
-def _storing_when_done(hook: Hook, stores_by_default: bool) -> Hook:
+def _storing_when_done(hook: Hook, results: Results) -> Hook:
     """A message that will come back has no result yet. And a caller that waits for one may need its locks."""
 
     def storing(broker: Broker, message: MessageProxy, **ending: Any) -> None:
         if (delivery := current.get()) and delivery.will_come_back:
             return
-        of_actor = delivery and delivery.actor.options.get("store_results", stores_by_default)
+        of_actor = delivery and delivery.actor.options.get("store_results", results.store_results)
         if delivery and delivery.has_locks and message.options.get("store_results", of_actor):
             delivery.postpone(partial(hook, broker, message, **ending))
         else:

@@ -4,7 +4,7 @@ local ending = cjson.decode(ARGV[1]).endings[1]
 local key, prefix = ending.locks[1], KEYS[1] .. 'v3:'
 local state_name = KEYS[1] .. 'v1:state:' .. key
 
--- It raises an error if the state is missing or damaged, or lacks this holder.
+-- It raises an error if the state is missing, is not JSON, or lacks this holder.
 local function has_only_this_holder()
   local stored = redis.call('GET', state_name)
   -- Each holder has one `since`. Several would be decoded for nothing.

@@ -1,8 +1,8 @@
 """What replays of a small backlog say for sure.
 
-Some things cannot be known, such as how long a run will take. So it is replayed for several such lengths, from none to
-for ever. Where the times differ, the earliest is only a time before which the waiter will not start. Where the order
-differs too, that time counts only those that are sure to go first.
+Some things cannot be known, such as how long a run will take. So there is a replay for each of several such lengths,
+from none to for ever. Where the times differ, the earliest is only a time before which the waiter will not start. Where
+the order differs too, that time counts only those that are sure to go first.
 """
 
 from collections import Counter, defaultdict
