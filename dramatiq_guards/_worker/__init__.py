@@ -1,4 +1,4 @@
-"""The middleware classes that users add. Each names the class that reads its options from an actor.
+"""The middleware classes that users add. Each names the classes that read its options from an actor.
 
 The rest of this folder is a message's way through a worker. docs/architecture.md walks through it.
 """
@@ -27,7 +27,7 @@ _warned_by: dict[str, type] = {}
 
 
 class Guard(Middleware):
-    for_actor: type[ActorGuard]
+    for_actor: list[type[ActorGuard]]
     option: str
 
     def __init__(self, **settings: Unpack[GuardSettings]) -> None:
@@ -46,7 +46,8 @@ class Guard(Middleware):
 
     @property
     def actor_options(self) -> set[str]:
-        return {self.option, *ATTEMPT_OPTIONS, *ORDER_OPTIONS, *details_of(self.option)}
+        own = (name for guard in self.for_actor for name in (guard.option, *details_of(guard.option)))
+        return {*own, *ATTEMPT_OPTIONS, *ORDER_OPTIONS}
 
     # A middleware first meets its broker in one of these hooks. The gate goes to the end of the
     # list that the broker is walking, so it gets the same hook next.
@@ -67,10 +68,10 @@ class Guard(Middleware):
         gate = find_gate(broker)
         if gate is None or self not in gate.added_by:
             gate, guards = gate or Gate(broker), guards_of(broker)
-            if len({guard.for_actor for guard in guards}) < len(guards):
+            installed = [each for guard in guards for each in guard.for_actor]
+            if len(set(installed)) < len(installed):
                 raise ConfigurationError("The broker has the same guard twice. Add each once, or only call install().")
-            settings = Settings([guard.keywords for guard in guards], guards[-1].environment)
-            gate.configure([guard.for_actor for guard in guards], settings)
+            gate.configure(installed, Settings([guard.keywords for guard in guards], guards[-1].environment))
             gate.added_by = guards
             if gate not in broker.middleware:
                 broker.add_middleware(gate)
@@ -85,32 +86,37 @@ class RateLimited(Guard):
       limiters: Limits by name, each shared by all the actors that name it.
     """
 
-    for_actor, option = RateGuard, RateGuard.option
+    for_actor, option = [RateGuard], RateGuard.option
 
 
 class WithoutOverlapping(Guard):
     """Keeps messages with the same ``overlap_key`` from running at the same time."""
 
-    for_actor, option = LockGuard, LockGuard.option
+    for_actor, option = [LockGuard], LockGuard.option
 
 
 class ThrottlesExceptions(Guard):
     """Holds messages back once ``exception_threshold`` exceptions show that a service is down."""
 
-    for_actor, option = CircuitGuard, CircuitGuard.option
+    for_actor, option = [CircuitGuard], CircuitGuard.option
 
 
 class Unique(Guard):
     """Collapses the sends of one ``unique_key`` into one run, with the newest arguments."""
 
-    for_actor, option = UniqueGuard, UniqueGuard.option
+    for_actor, option = [UniqueGuard], UniqueGuard.option
+
+
+class AllGuards(RateLimited, WithoutOverlapping, ThrottlesExceptions, Unique):
+    """One middleware in place of four, because Dramatiq calls four hooks of each for every message."""
+
+    for_actor = [RateGuard, LockGuard, CircuitGuard, UniqueGuard]
 
 
 def install(broker: Broker, **settings: Unpack[GuardSettings]) -> None:
     """Add all four guards to a broker. It takes the keywords that they take."""
     read_keywords(settings, "install()")
-    for guard in (RateLimited(**settings), WithoutOverlapping(), ThrottlesExceptions(), Unique()):
-        broker.add_middleware(guard)
+    broker.add_middleware(AllGuards(**settings))
     # A process may send or abort messages without declaring any actor.
     wrap_enqueue(broker, _gate_for_sending)
     lengthen_default_lives(broker)

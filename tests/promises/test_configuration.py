@@ -23,6 +23,7 @@ from dramatiq_guards import (
     RateLimited,
     RetryAfter,
     ThrottlesExceptions,
+    Unique,
     WithoutOverlapping,
     install,
 )
@@ -546,3 +547,10 @@ def test_the_typed_keywords_are_the_real_ones():
         choices = typing.get_args(typing.get_args(hints[name])[0])
         with pytest.raises(ConfigurationError, match=f"use {' or '.join(map(repr, choices))}\\.$"):
             RateLimited(**{name: "other"})
+
+
+@pytest.mark.parametrize("guard", [RateLimited, WithoutOverlapping, ThrottlesExceptions, Unique])
+def test_middleware_can_be_placed_beside_any_guard_that_install_has_added(stub, guard):
+    install(stub)
+    stub.add_middleware(mine := dramatiq.Middleware(), before=guard)
+    assert isinstance(stub.middleware[stub.middleware.index(mine) + 1], guard)
