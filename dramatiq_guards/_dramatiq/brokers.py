@@ -19,7 +19,7 @@ from dramatiq.errors import ConnectionClosed
 
 from .._config.events import logger
 from .._store.connection import REDIS_ERRORS
-from .history import History, history_of, with_history
+from .history import History, with_more_history
 
 #: RabbitMQ closes a channel that holds a delayed message for 30 minutes, and SQS delays by at most 15.
 LONGEST_DELAY = 15 * 60_000
@@ -83,7 +83,7 @@ def has_delay_queue(broker: Broker, queue_name: str) -> bool:
 def resend(broker: Broker, message: Message[Any], delay: int = 0) -> None:
     """A long delay goes in parts. The message says how much remains."""
     if delay > LONGEST_DELAY:
-        message = with_history(message, history_of(message.options) | History(remaining=delay - LONGEST_DELAY))
+        message = with_more_history(message, History(remaining=delay - LONGEST_DELAY))
     if _is_a(broker, "dramatiq_pg", "PostgresBroker"):
         # It overlooks a message that comes back before its last delivery is acknowledged.
         delay = max(delay, 1000)

@@ -87,3 +87,7 @@ def add_history(options: dict[str, Any], more: History) -> History:
 def with_history(message: Message[Any] | MessageProxy, history: History, **options: Any) -> Message[Any]:
     copy: Message[Any] = message.copy(options={**options, HISTORY: {**history, "v": _FORMAT}})
     return copy
+
+
+def with_more_history(message: Message[Any], more: History) -> Message[Any]:
+    return with_history(message, history_of(message.options) | more)

@@ -9,7 +9,7 @@ from msgspec import Struct
 from .._config.errors import ScriptError
 from .._config.events import logger
 from .._dramatiq.brokers import resend
-from .._dramatiq.history import History, decoded, history_of, with_history
+from .._dramatiq.history import History, decoded, with_more_history
 from .._dramatiq.libraries import show_as_purged
 from .._lines import Done, Step, Taken
 from .._lines.claims import broker_prefix
@@ -95,12 +95,12 @@ def _release_some(gate: Gate, operator: Operator, names: list[str]) -> int:
 
 def _send(gate: Gate, body: bytes | None, ticket: int | None, first_waited: int | None, *, is_free: bool) -> bool:
     if message := decoded(body or b"", counts_attempt=not is_free):
-        history = history_of(message.options) | History(early=True)
+        history = History(early=True)
         if ticket:
             history["ticket"] = ticket
         if first_waited:
             history["first_waited"] = first_waited
-        resend(gate.broker, with_history(message, history))
+        resend(gate.broker, with_more_history(message, history))
     return message is not None
 
 

@@ -21,7 +21,7 @@ from .._config.headers import RetryAfter
 from .._config.schema import HISTORY, MESSAGE_OPTIONS
 from .._dramatiq import wait_for_cancelled_coroutine
 from .._dramatiq.brokers import broker_errors, resend
-from .._dramatiq.history import History, history_of, with_history
+from .._dramatiq.history import History, with_more_history
 from .._guards import UNIQUE
 from . import ordered
 from .admission import admit
@@ -232,10 +232,8 @@ def hand_over(broker: Broker, job: Job, outcome: Outcome) -> None:
         outcome.context.run(ordered.retry_in_place, broker, job, outcome.next_message, outcome.delay)
     elif isinstance(outcome, Release):
         if _sleep_in_store(job, outcome):
-            history = history_of(outcome.next_message.options) | History(
-                wakes_at=int(time.time() * 1000) + outcome.delay
-            )
-            _leave_in_store(broker, job, with_history(outcome.next_message, history), outcome.delay)
+            history = History(wakes_at=int(time.time() * 1000) + outcome.delay)
+            _leave_in_store(broker, job, with_more_history(outcome.next_message, history), outcome.delay)
         else:
             _insist(job, partial(resend, broker, outcome.next_message, outcome.delay))
     elif isinstance(outcome, Retried):

@@ -18,7 +18,7 @@ from .._config.errors import StoreError
 from .._config.events import EventKind, GuardEvent
 from .._config.keys import one_line, printable
 from .._copies import delay_of_copy
-from .._dramatiq.history import History, add_history, history_of, with_history
+from .._dramatiq.history import History, add_history, history_of, with_history, with_more_history
 from .._dramatiq.libraries import CALLBACKS
 from .._guards import KINDS, split_key
 from .._guards.rate.charges import Charges
@@ -150,7 +150,7 @@ class Job:
 
     def safety_copy(self, message: Message[Any], expected_wait: int | None) -> tuple[Message[Any], int]:
         """For the message as it will come back. Also returns the copy's delay."""
-        copy = with_history(message, history_of(message.options) | History(id=self.origin, copy_of=self.id))
+        copy = with_more_history(message, History(id=self.origin, copy_of=self.id))
         return copy, delay_of_copy(self.runtime.broker, copy.queue_name, expected_wait)
 
     def next_message(self, history: History, *, costs_attempt: bool) -> Message[Any]:

@@ -11,7 +11,7 @@ from dramatiq import Broker, Message, MessageProxy
 
 from .._config.errors import StoreError
 from .._dramatiq.brokers import resend
-from .._dramatiq.history import History, history_of, with_history
+from .._dramatiq.history import History, with_more_history
 from .._guards import LOCK
 from .._lines import Arrival
 from .job import Job
@@ -51,10 +51,10 @@ def send_in_order(runtime: Runtime, plan: Plan, message: Message[Any], delay: in
         job.name_origin_in(message.options)
         return False
     if runtime.waits_in_broker:
-        history = history_of(body.options) | History(ticket=ticket)
+        history = History(ticket=ticket)
         if delay:
             history["wakes_at"] = job.attempts.now() + delay
-        resend(broker, *job.safety_copy(with_history(body, history), delay))
+        resend(broker, *job.safety_copy(with_more_history(body, history), delay))
     broker.emit_after("enqueue", message, delay)
     return True
 
