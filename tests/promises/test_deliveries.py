@@ -99,13 +99,17 @@ def test_a_lock_lasts_until_middleware_has_rolled_back_a_released_message(stub, 
     assert (watcher.at_commit, holders(guards.control), guards.control.count()) == ([1], 0, 1)
 
 
-def test_a_result_is_stored_after_the_commit_and_once_the_lock_is_free(stub, start, monkeypatch):
+@pytest.mark.parametrize("asked_by", ["actor", "message", "middleware"])
+def test_a_result_is_stored_after_the_commit_and_once_the_lock_is_free(stub, start, monkeypatch, asked_by):
     stub.middleware.insert(0, watcher := Watcher())
     guards, seen = start(), []
     watcher.control = guards.control
-    backend = next(each for each in stub.middleware if isinstance(each, Results)).backend
+    results = next(each for each in stub.middleware if isinstance(each, Results))
+    backend, results.store_results = results.backend, asked_by == "middleware"
     monkeypatch.setattr(backend, "store_result", lambda *_: seen.append((*watcher.at_commit, holders(guards.control))))
-    dramatiq.actor(lambda: "done", actor_name="job", overlap_key=True, store_results=True).send()
+    options = {asked_by: {"store_results": True}}
+    job = dramatiq.actor(lambda: "done", actor_name="job", overlap_key=True, **options.get("actor", {}))
+    job.send_with_options(**options.get("message", {}))
     guards.run_due()
     assert seen == [(1, 0)]
 
