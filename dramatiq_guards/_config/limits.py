@@ -195,7 +195,7 @@ class Limit:
         return limit
 
     def keywords(self) -> dict[str, Any]:
-        """Those that were given. Each is kept under its own name, as ``None`` if it was not."""
+        """The keyword arguments that this limit was given, read back from the attributes of the same names."""
         keywords = {name: getattr(self, name) for name in LIMIT_KEYWORDS if name != "cost" or self.weighted}
         return {name: value for name, value in keywords.items() if value is not None}
 

@@ -171,7 +171,7 @@ def details_of(option: str) -> list[str]:
 
 #: The options that every guard has in common.
 ATTEMPT_OPTIONS = {"retry_until", "max_exceptions", "count_releases"}
-#: Those that order a line. An actor pays for each that is not ``None``.
+#: The options that decide who goes next in a line. One that is left as ``None`` costs a message no time.
 ORDER_OPTIONS = {"wait_priority", "fair_key", "fair_weight"}
 #: The options that one message may have.
 MESSAGE_OPTIONS = frozenset(

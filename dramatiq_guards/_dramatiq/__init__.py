@@ -1,6 +1,7 @@
 """A worker's insides: its queue, its threads, its log, and its call of an actor's function.
 
-This folder has all that touches Dramatiq's insides. tests/model/test_dramatiq_facts.py pins what it relies on.
+This folder has most of what touches Dramatiq's insides. _worker/consumer.py and _worker/hooks.py have more.
+tests/model/test_dramatiq_facts.py pins what they rely on.
 """
 
 import logging

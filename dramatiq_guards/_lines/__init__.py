@@ -93,7 +93,7 @@ class Admission(Struct):
 class Admit(Request):
     token: str
     arrival: Arrival
-    #: By name.
+    #: What the message needs in order to start, encoded, under the name that the arrival gives.
     needs: Mapping[str, Raw]
     #: Those that the asking process serves.
     addresses: Sequence[str]

@@ -140,7 +140,7 @@ class StoredNeeds(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def stored(needs: Needs) -> StoredNeeds:
-    """The names of the needs and of their lane may change with a release. Reviews then move those that wait."""
+    """The needs as the store keeps them, named by digests. If a digest changes, reviews move the waiters over."""
     route, claims = needs.route, needs.claims
     if needs.fair or needs.ordered or not claims:
         claims += (ThreadsClaim(f"threads:{printable(route.queue)}", True),)

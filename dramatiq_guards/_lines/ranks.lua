@@ -30,7 +30,7 @@ function ranks.tenant_at(key, needs)
   return ranks.tenant((needs.fair or not string.find(key, '^lock:')) and needs.tenant or nil)
 end
 
--- A test's frozen clock may give negative tickets, which must sort as text too. The migration reads format 2's by this.
+-- A ticket as text that sorts as the number does, even a negative one from a test's clock. Format 2 has the same text.
 function ranks.ticket(waiter)
   local ticket = waiter.ticket
   ticket_texts[ticket] = ticket_texts[ticket] or string.format('%015.0f', ticket + request.NEVER)

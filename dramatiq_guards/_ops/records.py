@@ -19,9 +19,9 @@ NEVER = 9e13
 #: As in pools.lua.
 _GONE_AFTER, _BUSY_AFTER = 3000, 50
 
-#: In a line: whether that is a circuit's and it has failed, and then its priority.
+#: A waiter's sort key in a line: whether it has failed before (at a circuit only), and then its priority.
 Priority = tuple[bool, int]
-#: In an order: its priority, and then its ticket.
+#: A waiter's sort key in a lock's order: its priority, and then its ticket.
 Rank = tuple[int, int]
 
 

@@ -75,7 +75,7 @@ class Connections:
             self.primary.broker_pool, self.moves_with_broker = broker_client.connection_pool, True
 
     def use(self, exchange: Callable[[Sender, T], Any], request: T) -> Any:
-        """``exchange`` is ``evaluate`` or ``read``."""
+        """Lend ``exchange`` an idle connection, or a new one, for one request and its reply."""
         if self._pid != os.getpid():
             self._idle, self._pid = [], os.getpid()
         try:

@@ -28,6 +28,7 @@ _warned_by: dict[str, type] = {}
 
 class Guard(Middleware):
     for_actor: list[type[ActorGuard]]
+    #: The actor option that turns this guard on.
     option: str
 
     def __init__(self, **settings: Unpack[GuardSettings]) -> None:

@@ -29,7 +29,7 @@ from .runtime import Runtime
 class Gate(Middleware):
     def __init__(self, broker: Broker) -> None:
         self.broker = broker
-        #: The guards that it works for.
+        #: The guard middleware that this gate was configured from. A guard that is not here was added later.
         self.added_by: Sequence[Middleware] = ()
         self.planner = Planner()
         self.plan_for = self.planner.plan_for

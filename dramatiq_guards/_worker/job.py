@@ -51,7 +51,7 @@ class Job:
     _needs: Needs | None = None
     ticket: int | None = None
     _origin: str | None = None
-    #: ``History`` describes these three.
+    #: What is left of a long delay, whether a wait is free of attempts, and whether an operator cut one short.
     remaining, has_paid, is_early = 0, False, False
     hold = Hold.NOTHING
     grant: Grant | None = None

@@ -43,12 +43,13 @@ class Change(Struct):
 
 class Correct(Request):
     changes: Sequence[Change] = ()
-    #: What the response says to a call that started then (see observed.lua).
+    #: What a response's headers say of each quota, and when the call that got the response started.
     readings: Sequence[dict[str, object]] = ()
     started: int | None = None
     #: The keys at which a caller has stopped waiting, and its ticket.
     withdrawn: Sequence[str] = ()
     ticket: int | None = None
+    #: The keys to pause, and for how many milliseconds.
     paused: Sequence[str] = ()
     pause_for: int | None = None
 

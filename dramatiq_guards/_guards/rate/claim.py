@@ -80,6 +80,7 @@ def rules_of(claims: Sequence[Claim]) -> Iterator[tuple[str, int, Rule]]:
 
 def never_fitting(claims: Sequence[Claim]) -> tuple[str, Rule] | None:
     """A rule whose cost is more than it ever allows, with its key."""
+    # Every message passes here, so it does without the generator ``rules_of``.
     for claim in claims:
         for rule in claim.rules if isinstance(claim, RateClaim) else ():
             if rule.cost > rule.capacity:

@@ -51,7 +51,7 @@ class Send(Struct, frozen=True, omit_defaults=True):
 
 
 class Numbered(Struct):
-    """It has neither if the key's state is damaged."""
+    """The store's reply to a send. The defaults stand if the key's state is damaged or the store is down."""
 
     send: Send | None = None
     during_run: bool = False
@@ -90,7 +90,7 @@ class NumberSend(Request):
     debounce: int
     #: Whether sends during a run are dropped.
     until_end: bool
-    #: That of the run that sends it, if any.
+    #: If a running job sends the message, that job's token.
     token: str | None = None
     #: For a message that is enqueued again.
     first_number: int | None = None
@@ -143,7 +143,7 @@ class UniqueGuard(ActorGuard):
         """Have the store number a new send, and write its answer in the message.
 
         Parameters:
-          token: That of the run that sends it, if any.
+          token: If a running job sends the message, that job's token.
           is_again: Whether the user's code enqueues a message that has been sent before, such as a dead letter.
         """
         key = self._key_to_number(message)

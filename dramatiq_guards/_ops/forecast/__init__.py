@@ -29,7 +29,7 @@ _TURNS = "it depends on where its tenant's turn falls in the round"
 
 
 class Forecast:
-    """For the waiters that need these keys."""
+    """Estimates when the waiters that need any of ``keys`` will start."""
 
     def __init__(self, operator: Operator, keys: Sequence[str]) -> None:
         self.operator, self._keys, self.pools = operator, keys, operator.pools

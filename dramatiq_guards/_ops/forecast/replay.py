@@ -67,7 +67,11 @@ class _Round:
 
 
 class Replay:
-    """``starts`` has the waiters' times, in order. ``unknown`` is as in ``Room``, and runs are ``skew`` longer."""
+    """Plays a backlog forward. ``starts`` has the time at which each waiter starts, in order.
+
+    What cannot be known, such as an outage, is taken to last for ``unknown``.
+    Each lock's usual run is stretched by a different share, of up to ``skew``.
+    """
 
     def __init__(self, backlog: Backlog, waiters: list[Waiter], unknown: float = 0, skew: float = 0) -> None:
         self.starts: dict[str, float] = {}
